@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{DType, HostBuffer, HostMemory, Op, Region, Result};
+use crate::{HostBuffer, HostMemory, Op, Precision, Region, Result};
 
 /// One worker's memory and streams. Several devices may share one card.
 pub trait Device: Send + Sync {
@@ -70,8 +70,8 @@ impl Nominal {
 /// What a model asks of a device.
 #[derive(Clone, Copy, Debug)]
 pub struct Needs {
-    /// The type of weights and activations.
-    pub dtype: DType,
+    /// Its number formats.
+    pub precision: Precision,
     /// The size of one attention head.
     pub head_dim: usize,
 }

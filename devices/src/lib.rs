@@ -9,7 +9,8 @@
 //!   memory of another device, so no view can dangle.
 //! - Ordering is the caller's job: work on two streams that touches the same bytes needs an event.
 //! - An operation's result depends on its operands alone, never on threads, timing or addresses.
-//! - Arithmetic is in f32. Values are rounded to their storage type once, when an operation ends.
+//! - Arithmetic is in f32, unless a product allows less. Values are rounded to their storage type
+//!   once, when an operation ends.
 
 pub mod cache;
 pub mod check;
@@ -17,11 +18,13 @@ pub mod cpu;
 pub mod cuda;
 mod device;
 mod error;
+pub mod fp8;
 mod host;
 mod memory;
 mod numa;
 mod op;
 mod pci;
+mod precision;
 mod ram;
 pub mod random;
 mod shapes;
@@ -31,5 +34,6 @@ pub use error::{Error, Result};
 pub use host::{HostArena, HostBuffer, HostMemory};
 pub use memory::{ALIGN, Carver, DType, Matrix, Owner, Region};
 pub use numa::Nodes;
-pub use op::{Attention, Op, Operand, Turn, Write};
+pub use op::{Attention, Op, Operand, Quantized, Scaled, Sums, Turn, Write};
+pub use precision::Precision;
 pub use ram::available_memory;

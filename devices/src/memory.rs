@@ -3,8 +3,10 @@
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use half::bf16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::fp8::Fp8;
 
 /// The alignment of every allocation and of everything carved from one, in bytes.
 pub const ALIGN: usize = 256;
@@ -16,6 +18,12 @@ pub enum DType {
     F32,
     /// Brain floating point.
     Bf16,
+    /// IEEE half precision.
+    F16,
+    /// [`Fp8::E4M3`].
+    E4M3,
+    /// [`Fp8::E5M2`].
+    E5M2,
     /// Indices and token ids.
     U32,
 }
@@ -25,7 +33,8 @@ impl DType {
     pub const fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,
-            Self::Bf16 => 2,
+            Self::Bf16 | Self::F16 => 2,
+            Self::E4M3 | Self::E5M2 => 1,
         }
     }
 
@@ -36,6 +45,9 @@ impl DType {
             Self::Bf16 => {
                 bytemuck::cast_slice_mut::<u8, bf16>(bytes).convert_from_f32_slice(values)
             }
+            Self::F16 => bytemuck::cast_slice_mut::<u8, f16>(bytes).convert_from_f32_slice(values),
+            Self::E4M3 => bytes.iter_mut().zip(values).for_each(|(b, v)| *b = Fp8::E4M3.encode(*v)),
+            Self::E5M2 => bytes.iter_mut().zip(values).for_each(|(b, v)| *b = Fp8::E5M2.encode(*v)),
             Self::U32 => {
                 let words = bytemuck::cast_slice_mut::<u8, u32>(bytes);
                 words.iter_mut().zip(values).for_each(|(word, value)| *word = *value as u32);
@@ -48,6 +60,9 @@ impl DType {
         match self {
             Self::F32 => bytemuck::cast_slice(bytes).to_vec(),
             Self::Bf16 => bytemuck::cast_slice::<u8, bf16>(bytes).to_f32_vec(),
+            Self::F16 => bytemuck::cast_slice::<u8, f16>(bytes).to_f32_vec(),
+            Self::E4M3 => bytes.iter().map(|&code| Fp8::E4M3.decode(code)).collect(),
+            Self::E5M2 => bytes.iter().map(|&code| Fp8::E5M2.decode(code)).collect(),
             Self::U32 => bytemuck::cast_slice::<u8, u32>(bytes).iter().map(|&w| w as f32).collect(),
         }
     }

@@ -1,10 +1,10 @@
 //! Every operation that a device runs, as data.
 //!
-//! Float operands of one operation share a type, f32 or bf16, unless a field says otherwise. An
-//! output never overlaps another operand, and is not read unless the operation says so. Any
+//! Float operands of one operation share a type, f32, bf16 or f16, unless a field says otherwise.
+//! An output never overlaps another operand, and is not read unless the operation says so. Any
 //! operand may be a strided view. An operation with an empty output does nothing.
 
-use crate::Matrix;
+use crate::{DType, Matrix};
 
 /// An operation and its operands.
 #[derive(Clone, Copy, Debug)]
@@ -17,8 +17,18 @@ pub enum Op {
     Copy { out: Matrix, x: Matrix },
     /// `out = x`, from f32 to bf16, rounded to nearest even. A copy stream may run it too.
     Narrow { out: Matrix, x: Matrix },
-    /// `out (+)= scale · a · b`. `out` may be f32 when `a` and `b` are bf16.
-    MatMul { out: Matrix, a: Operand, b: Operand, scale: f32, write: Write },
+    /// `out (+)= scale · a · b`. `out` may be f32 when `a` and `b` have 16 bits.
+    MatMul { out: Matrix, a: Operand, b: Operand, scale: f32, write: Write, sums: Sums },
+    /// Rounds `x`, which is bf16, to 8 bits under the [`crate::fp8::Fp8::scale`] of its own peak.
+    /// `peaks` is f32 `[1, PEAKS]` scratch.
+    Quantize { out: Quantized, x: Matrix, peaks: Matrix },
+    /// Brings packed weights under one scale, the largest of their runs', or NaN if any is. `runs` is
+    /// dense E4M3 `[runs, RUN_BYTES]`: just enough for the elements of `out`, which is E4M3 too, and
+    /// has rows and columns in multiples of 16. `peaks` is as for [`Op::Quantize`].
+    Unpack { out: Quantized, runs: Matrix, peaks: Matrix },
+    /// `out (+)= a · bᵀ`, with f32 sums. `out` is bf16 or f32, `b` is E4M3, and `a` is of either
+    /// 8-bit type. The columns of all three are multiples of 16, and all rows start on 16 bytes.
+    ScaledMatMul { out: Matrix, a: Scaled, b: Scaled, write: Write },
     /// `x[r] += bias` for each row. `bias` is `[1, cols]`.
     AddBias { x: Matrix, bias: Matrix },
     /// `out = x / √(mean(x²) + epsilon) · weight`. `weight` is `[1, group]`, and each run of
@@ -77,6 +87,50 @@ pub enum Write {
     Set,
     /// The sum is taken in f32 and rounded once.
     Add,
+}
+
+/// What a product's sums must be kept in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sums {
+    /// f32.
+    F32,
+    /// f16 will do, which doubles a GeForce card's rate. Only if the factors and the output are f16.
+    F16,
+}
+
+/// An 8-bit factor.
+#[derive(Clone, Copy, Debug)]
+pub struct Scaled {
+    /// Its codes.
+    pub codes: Matrix,
+    /// f32 `[1, 1]`, on a 16-byte border: what each code's value is multiplied by.
+    pub scale: Matrix,
+}
+
+/// Where the 8-bit forms of a `[rows, cols]` go: at least one, and of one type. Cards multiply such
+/// factors only along their rows, hence the transpose. `cols` is a multiple of 16, and all rows
+/// start on 16 bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Quantized {
+    /// How many rows the matrix has.
+    pub rows: usize,
+    /// `[rows, cols]`.
+    pub plain: Option<Matrix>,
+    /// `[cols, rows]`, with zeros after each row up to a multiple of 16.
+    pub transposed: Option<Matrix>,
+    /// The [`Scaled::scale`] of both.
+    pub scale: Matrix,
+}
+
+impl Quantized {
+    pub(crate) fn shape(self) -> (usize, usize) {
+        let cols = self.plain.map(Matrix::cols).or(self.transposed.map(Matrix::rows));
+        (self.rows, cols.unwrap_or(0))
+    }
+
+    pub(crate) fn dtype(self) -> Option<DType> {
+        self.plain.or(self.transposed).map(Matrix::dtype)
+    }
 }
 
 /// The direction of [`Op::Rope`].
@@ -158,6 +212,9 @@ impl Op {
             Self::Copy { .. } => "copy",
             Self::Narrow { .. } => "narrow",
             Self::MatMul { .. } => "mat_mul",
+            Self::Quantize { .. } => "quantize",
+            Self::Unpack { .. } => "unpack",
+            Self::ScaledMatMul { .. } => "scaled_mat_mul",
             Self::AddBias { .. } => "add_bias",
             Self::RmsNorm { .. } => "rms_norm",
             Self::RmsNormBackward { .. } => "rms_norm_backward",

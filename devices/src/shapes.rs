@@ -1,6 +1,9 @@
 //! The check that every back end makes before it trusts an operation's operands.
 
-use crate::{Attention, DType, Error, Matrix, Op, Owner, Region, Result, StreamRole};
+use crate::fp8::{Fp8, MULTIPLE, PEAKS, RUN, RUN_BYTES};
+use crate::{
+    Attention, DType, Error, Matrix, Op, Owner, Quantized, Region, Result, Scaled, StreamRole, Sums,
+};
 
 impl Region {
     /// Refuses another device's memory.
@@ -22,7 +25,9 @@ impl Op {
             m.owner == owner && (m.rows, m.cols, m.dtype) == (rows, cols, dtype)
         };
         let like = |m: Matrix, other: Matrix| is(m, other.rows, other.cols, other.dtype);
-        let float = |m: Matrix| m.owner == owner && m.dtype != DType::U32;
+        let float = |m: Matrix| {
+            m.owner == owner && matches!(m.dtype, DType::F32 | DType::Bf16 | DType::F16)
+        };
         let divides = |part: usize, whole: usize| part > 0 && whole.is_multiple_of(part);
         let norm = |x: Matrix, weight: Matrix| {
             float(x) && is(weight, 1, weight.cols, x.dtype) && divides(weight.cols, x.cols)
@@ -43,13 +48,41 @@ impl Op {
                 && is(a.bounds, a.q.rows, 2, DType::U32)
                 && a.window != Some(0)
         };
+        let aligned = |m: Matrix| {
+            m.address.is_multiple_of(16)
+                && (m.rows < 2 || (m.stride * m.dtype.size()).is_multiple_of(16))
+        };
+        let scaled = |Scaled { codes, scale }| {
+            codes.owner == owner
+                && Fp8::of(codes.dtype).is_some()
+                && codes.cols > 0
+                && codes.cols.is_multiple_of(MULTIPLE)
+                && is(scale, 1, 1, DType::F32)
+                && aligned(codes)
+                && aligned(scale)
+        };
+        let quantized = |out: Quantized, peaks: Matrix| {
+            let ((rows, cols), scale) = (out.shape(), out.scale);
+            let form = |form: Option<Matrix>, rows, cols| {
+                form.is_none_or(|codes| {
+                    out.dtype().is_some_and(|dtype| is(codes, rows, cols, dtype))
+                        && scaled(Scaled { codes, scale })
+                })
+            };
+            rows > 0
+                && cols > 0
+                && cols.is_multiple_of(MULTIPLE)
+                && form(out.plain, rows, cols)
+                && form(out.transposed, cols, rows.next_multiple_of(MULTIPLE))
+                && is(peaks, 1, PEAKS, DType::F32)
+        };
         let fits = match *self {
             Self::Zero { out } => float(out),
             Self::Copy { out, x } => float(out) && like(x, out),
             Self::Narrow { out, x } => {
                 is(out, x.rows, x.cols, DType::Bf16) && is(x, x.rows, x.cols, DType::F32)
             }
-            Self::MatMul { out, a, b, .. } => {
+            Self::MatMul { out, a, b, sums, .. } => {
                 let ((m, k), (inner, n)) = (a.shape(), b.shape());
                 let (a, b) = (a.stored(), b.stored());
                 float(a)
@@ -57,6 +90,28 @@ impl Op {
                     && (k, a.dtype) == (inner, b.dtype)
                     && k > 0
                     && (is(out, m, n, a.dtype) || is(out, m, n, DType::F32))
+                    && (sums == Sums::F32 || out.dtype == DType::F16)
+            }
+            Self::Quantize { out, x, peaks } => {
+                quantized(out, peaks) && is(x, out.rows, out.shape().1, DType::Bf16)
+            }
+            Self::Unpack { out, runs, peaks } => {
+                let (rows, cols) = out.shape();
+                quantized(out, peaks)
+                    && out.dtype() == Some(DType::E4M3)
+                    && rows.is_multiple_of(MULTIPLE)
+                    && is(runs, (rows * cols).div_ceil(RUN), RUN_BYTES, DType::E4M3)
+                    && runs.stride == RUN_BYTES
+                    && aligned(runs)
+            }
+            Self::ScaledMatMul { out, a, b, .. } => {
+                let (m, n) = (a.codes.rows, b.codes.rows);
+                scaled(a)
+                    && scaled(b)
+                    && is(b.codes, n, a.codes.cols, DType::E4M3)
+                    && (is(out, m, n, DType::Bf16) || is(out, m, n, DType::F32))
+                    && n.is_multiple_of(MULTIPLE)
+                    && aligned(out)
             }
             Self::AddBias { x, bias } => float(x) && is(bias, 1, x.cols, x.dtype),
             Self::RmsNorm { out, x, weight, .. } => norm(x, weight) && like(out, x),

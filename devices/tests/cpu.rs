@@ -89,7 +89,17 @@ fn products(threads: usize) -> Vec<Vec<f32>> {
             let ((a, a_at), (b, b_at)) = (factor(m, k, flip_a), factor(k, n, flip_b));
             let out = bench.random(m, n, output);
             let write = if add { Write::Add } else { Write::Set };
-            bench.stream.run(Op::MatMul { out: out.matrix, a, b, scale: 0.3, write }).unwrap();
+            bench
+                .stream
+                .run(Op::MatMul {
+                    out: out.matrix,
+                    a,
+                    b,
+                    scale: 0.3,
+                    write,
+                    sums: rpipe_devices::Sums::F32,
+                })
+                .unwrap();
 
             let expected = (0..m * n).map(|index| {
                 let (row, col) = (index / n, index % n);

@@ -13,7 +13,14 @@ fn a_copy_stream_narrows_to_nearest_even_while_the_pool_is_busy() {
     let [mut compute, mut copies] =
         [StreamRole::Compute, StreamRole::Copy].map(|role| device.stream(role).unwrap());
     let [out, a] = [(); 2].map(|()| device.alloc(1 << 20).unwrap().matrix(512, 512, DType::F32));
-    let product = Op::MatMul { out, a: a.into(), b: a.t(), scale: 1.0, write: Write::Set };
+    let product = Op::MatMul {
+        out,
+        a: a.into(),
+        b: a.t(),
+        scale: 1.0,
+        write: Write::Set,
+        sums: rpipe_devices::Sums::F32,
+    };
     assert!(copies.run(product).is_err());
     (0..100).for_each(|_| compute.run(product).unwrap());
     let computed = compute.stamp().unwrap();

@@ -7,7 +7,8 @@ use rpipe_standin::{StandIn, in_child};
 #[test]
 fn every_operation_matches_the_cpu() {
     in_child(|| {
-        let checks = check::operations(&Cuda::open(0).unwrap(), DType::Bf16).unwrap();
+        let checks =
+            check::operations(&Cuda::open(0).unwrap(), rpipe_devices::Precision::Bf16).unwrap();
         println!("{checks:#?}");
         assert_eq!(checks.len(), 18, "one check for each operation");
         assert!(checks.iter().all(check::OpCheck::passed));

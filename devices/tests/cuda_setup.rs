@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use rpipe_devices::cuda::{self, Cuda};
-use rpipe_devices::{DType, Device, Error, HostArena, Needs, Result, check};
+use rpipe_devices::{Device, Error, HostArena, Needs, Precision, Result, check};
 use rpipe_standin::{StandIn, in_child};
 
 /// Asserts that `result` is a set-up error whose cause and cure say these things.
@@ -182,11 +182,11 @@ fn kernels_are_compiled_once_unless_the_cache_is_damaged_or_unusable() {
 fn models_that_the_kernels_cannot_run_are_refused() {
     in_child(|| {
         let device = Cuda::open(0).unwrap();
-        let needs = |dtype, head_dim| Needs { dtype, head_dim };
-        device.supports(&needs(DType::Bf16, 128)).unwrap();
-        refused(device.supports(&needs(DType::Bf16, 96)), "size 96", "hardware.devices");
-        refused(device.supports(&needs(DType::F32, 64)), "not in f32", "train.precision");
-        refused(check::operations(&device, DType::F32), "not in f32", "train.precision");
+        let needs = |precision, head_dim| Needs { precision, head_dim };
+        device.supports(&needs(Precision::Bf16, 128)).unwrap();
+        refused(device.supports(&needs(Precision::Bf16, 96)), "size 96", "hardware.devices");
+        refused(device.supports(&needs(Precision::F32, 64)), "not in f32", "train.precision");
+        refused(check::operations(&device, Precision::F32), "not in f32", "train.precision");
     });
     StandIn::new().rerun().expect_clean();
 }

@@ -165,7 +165,16 @@ fn an_overwrite_must_wait_for_every_reader() {
         for reader in &mut readers {
             let out = device.alloc(4).unwrap().matrix(1, 1, DType::F32);
             let write = rpipe_devices::Write::Set;
-            reader.run(Op::MatMul { out, a: x.into(), b: x.t(), scale: 1.0, write }).unwrap();
+            reader
+                .run(Op::MatMul {
+                    out,
+                    a: x.into(),
+                    b: x.t(),
+                    scale: 1.0,
+                    write,
+                    sums: rpipe_devices::Sums::F32,
+                })
+                .unwrap();
         }
         copies.wait(&readers[1].record().unwrap()).unwrap();
         copies.upload(region, &host, 0).unwrap();

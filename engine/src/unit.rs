@@ -120,7 +120,14 @@ impl Ops<'_> {
         a: impl Into<Operand>,
         b: impl Into<Operand>,
     ) -> Result<()> {
-        self.run(Op::MatMul { out, a: a.into(), b: b.into(), scale, write })
+        self.run(Op::MatMul {
+            out,
+            a: a.into(),
+            b: b.into(),
+            scale,
+            write,
+            sums: rpipe_devices::Sums::F32,
+        })
     }
 
     pub fn weight(&self, place: Place) -> Matrix {

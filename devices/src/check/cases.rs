@@ -137,7 +137,14 @@ fn mat_mul(
     };
     let (a, b) = (factor(m, k, transposed[0]), factor(k, n, transposed[1]));
     choose_type(scene, own_type);
-    Op::MatMul { out: destination(scene, m, n, write), a, b, scale: 1.7 / (k as f32).sqrt(), write }
+    Op::MatMul {
+        out: destination(scene, m, n, write),
+        a,
+        b,
+        scale: 1.7 / (k as f32).sqrt(),
+        write,
+        sums: crate::Sums::F32,
+    }
 }
 
 fn add_bias(scene: &mut Scene, rows: usize, cols: usize) -> Op {

@@ -11,7 +11,7 @@ use serde::Serialize;
 pub use link::{LinkSpeeds, link_speeds, link_speeds_together};
 
 use crate::cpu::{self, Cpu};
-use crate::{DType, Device, Needs, Result};
+use crate::{Device, Needs, Precision, Result};
 use scene::Bench;
 
 /// How far one operation is from the CPU's, in its worst case.
@@ -33,12 +33,13 @@ impl OpCheck {
     }
 }
 
-/// Runs every operation in `dtype` on `device` and on the CPU, and compares the results.
+/// Runs every operation of `precision` on `device` and on the CPU, and compares the results.
 ///
 /// The cases have awkward sizes and strides. Outputs and the gaps between rows start as NaN.
-pub fn operations(device: &dyn Device, dtype: DType) -> Result<Vec<OpCheck>> {
+pub fn operations(device: &dyn Device, precision: Precision) -> Result<Vec<OpCheck>> {
+    let dtype = precision.dtype();
     for head_dim in cases::HEAD_DIMS {
-        device.supports(&Needs { dtype, head_dim })?;
+        device.supports(&Needs { precision, head_dim })?;
     }
     let mut tested = Bench::new(device)?;
     let mut reference = Bench::new(&Cpu::open(cpu::Options::default())?)?;

@@ -7,6 +7,7 @@ mod attention;
 mod columns;
 mod link;
 mod matmul;
+mod quantize;
 mod rowwise;
 mod simd;
 mod stream;

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 
-use super::{Shared, attention, columns, matmul, rowwise};
+use super::view::View;
+use super::{Shared, attention, columns, matmul, quantize, rowwise};
 use crate::{Error, Event, HostBuffer, Marker, Op, Region, Result, Stream, StreamRole, random};
 
 pub(super) struct CpuStream {
@@ -169,8 +170,20 @@ impl Runner {
 /// Runs an operation that has passed [`Op::check`] for a live CPU device.
 fn run(op: Op) {
     match op {
-        Op::MatMul { out, a, b, scale, write } => {
+        Op::MatMul { out, a, b, scale, write, sums: _ } => {
             matmul::parallel(out.into(), a.into(), b.into(), scale, write);
+        }
+        Op::Quantize { out, x, peaks: _ } => quantize::quantize(out, x.into()),
+        Op::Unpack { out, runs, peaks: _ } => quantize::unpack(out, runs.into()),
+        Op::ScaledMatMul { out, a, b, write } => {
+            let scale = View::from(a.scale).get(0, 0) * View::from(b.scale).get(0, 0);
+            matmul::parallel(
+                out.into(),
+                View::from(a.codes).into(),
+                b.codes.t().into(),
+                scale,
+                write,
+            );
         }
         Op::Attention(forward) => attention::forward(forward),
         Op::AttentionBackward { forward, d_out, dq, dk, dv, delta } => {

@@ -5,8 +5,10 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use half::bf16;
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
+use crate::fp8::Fp8;
 use crate::{DType, Matrix, Write};
 
 #[derive(Clone, Copy)]
@@ -64,13 +66,18 @@ impl<'a> View<'a> {
     /// Fills `values` from `row`, starting at `col`.
     #[inline(always)]
     pub fn load(self, row: usize, col: usize, values: &mut [f32]) {
-        if self.dtype == DType::Bf16 {
-            let stored = self.shared_slice::<u16>(row, col, values.len());
-            for (value, &bits) in values.iter_mut().zip(stored) {
-                *value = f32::from_bits(u32::from(bits) << 16);
+        let len = values.len();
+        match self.dtype {
+            DType::Bf16 => {
+                for (value, &bits) in values.iter_mut().zip(self.shared_slice::<u16>(row, col, len))
+                {
+                    *value = f32::from_bits(u32::from(bits) << 16);
+                }
             }
-        } else {
-            values.copy_from_slice(self.shared_slice(row, col, values.len()));
+            DType::F16 => self.shared_slice::<f16>(row, col, len).convert_to_f32_slice(values),
+            DType::E4M3 => decode(Fp8::E4M3, self.shared_slice(row, col, len), values),
+            DType::E5M2 => decode(Fp8::E5M2, self.shared_slice(row, col, len), values),
+            DType::F32 | DType::U32 => values.copy_from_slice(self.shared_slice(row, col, len)),
         }
     }
 
@@ -102,6 +109,17 @@ impl<'a> View<'a> {
                     *stored = bf16::from_f32_const(stored.to_f32_const() + value);
                 }
             }
+            (DType::F16, Write::Set) => {
+                self.slice::<f16>(row, col, len).convert_from_f32_slice(values)
+            }
+            (DType::F16, Write::Add) => {
+                for (stored, &value) in self.slice::<f16>(row, col, len).iter_mut().zip(values) {
+                    *stored = f16::from_f32(stored.to_f32() + value);
+                }
+            }
+            // No operation adds to codes.
+            (DType::E4M3, _) => encode(Fp8::E4M3, values, self.slice(row, col, len)),
+            (DType::E5M2, _) => encode(Fp8::E5M2, values, self.slice(row, col, len)),
             (_, Write::Set) => self.slice(row, col, len).copy_from_slice(values),
             (_, Write::Add) => {
                 for (stored, value) in self.slice::<f32>(row, col, len).iter_mut().zip(values) {
@@ -117,10 +135,30 @@ impl<'a> View<'a> {
         self.read(row, col, &mut [0.0])[0]
     }
 
+    /// Some elements of an 8-bit matrix, as they are stored.
+    pub fn bytes<const N: usize>(self, row: usize, col: usize) -> [u8; N] {
+        assert_eq!(self.dtype.size(), 1);
+        std::array::from_fn(|at| self.shared_slice(row, col, N)[at])
+    }
+
     /// One element of a u32 matrix.
     #[inline(always)]
     pub fn index(self, row: usize, col: usize) -> usize {
         assert_eq!(self.dtype, DType::U32);
         self.shared_slice::<u32>(row, col, 1)[0] as usize
+    }
+}
+
+#[inline(always)]
+fn encode(format: Fp8, values: &[f32], codes: &mut [u8]) {
+    for (code, &value) in codes.iter_mut().zip(values) {
+        *code = format.encode(value);
+    }
+}
+
+#[inline(always)]
+fn decode(format: Fp8, codes: &[u8], values: &mut [f32]) {
+    for (value, &code) in values.iter_mut().zip(codes) {
+        *value = format.decode(code);
     }
 }

@@ -15,8 +15,8 @@ use super::staging::Rings;
 use super::stream::CudaStream;
 use crate::cache::Entry;
 use crate::{
-    DType, Device, Error, HostMemory, Needs, Nominal, Owner, Region, Result, Stream, StreamRole,
-    check,
+    Device, Error, HostMemory, Needs, Nominal, Owner, Precision, Region, Result, Stream,
+    StreamRole, check,
 };
 
 /// Left free for cuBLAS's workspace, the kernels that it loads on first use, and the driver.
@@ -75,7 +75,7 @@ impl Cuda {
             return Ok(());
         }
         // A device keeps its memory to the end, so the check gets one of its own.
-        self.judge(&check::operations(&Self::open(self.gpu().ordinal)?, DType::Bf16)?)
+        self.judge(&check::operations(&Self::open(self.gpu().ordinal)?, Precision::Bf16)?)
     }
 
     fn pass(&self) -> Result<Entry> {
@@ -113,8 +113,8 @@ const SUSTAINED: f64 = 0.85;
 
 /// Refuses a model that the kernels cannot run. The message calls the card `gpu`.
 pub fn supports(gpu: impl std::fmt::Display, needs: &Needs) -> Result<()> {
-    if needs.dtype != DType::Bf16 {
-        let asked = format!("{:?}", needs.dtype).to_lowercase();
+    if needs.precision != Precision::Bf16 {
+        let asked = needs.precision;
         return Err(Error::setup(
             format!("{gpu} trains in bf16, not in {asked}"),
             "set train.precision = \"bf16\", or hardware.devices = [\"cpu\"]",

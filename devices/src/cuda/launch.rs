@@ -100,7 +100,10 @@ impl Launcher<'_> {
         check_type(&op)?;
         let adds = |write| u64::from(write == Write::Add);
         match op {
-            Op::MatMul { out, a, b, scale, write } => {
+            Op::Quantize { .. } | Op::Unpack { .. } | Op::ScaledMatMul { .. } => {
+                unreachable!("`check_type` refuses 8 bits")
+            }
+            Op::MatMul { out, a, b, scale, write, sums: _ } => {
                 let multiplier = self.multiplier.expect("only a compute stream is given products");
                 // SAFETY: the caller has checked the operands, and `check_type` their type.
                 unsafe { multiplier.multiply(out, (a, b), scale, write) }
@@ -267,6 +270,8 @@ fn check_type(op: &Op) -> Result<()> {
     let operand = match *op {
         Op::Zero { .. } | Op::Copy { .. } | Op::Gather { .. } | Op::Scatter { .. } => return Ok(()),
         Op::MatMul { a, .. } => a.stored(),
+        Op::Quantize { peaks: x, .. } | Op::Unpack { runs: x, .. } => x,
+        Op::ScaledMatMul { a, .. } => a.codes,
         Op::Attention(forward) | Op::AttentionBackward { forward, .. } => forward.q,
         Op::AddBias { x, .. }
         | Op::RmsNorm { x, .. }

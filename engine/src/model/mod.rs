@@ -82,7 +82,12 @@ impl Model {
 
     /// What a device must be able to do, to run it in `dtype`.
     pub fn needs(&self, dtype: DType) -> Needs {
-        Needs { dtype, head_dim: self.config.head_dim }
+        let precision = if dtype == DType::F32 {
+            rpipe_devices::Precision::F32
+        } else {
+            rpipe_devices::Precision::Bf16
+        };
+        Needs { precision, head_dim: self.config.head_dim }
     }
 
     /// How many frozen weights the host holds, the embedding's included.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rpipe_devices::check::{self, LinkSpeeds, OpCheck};
 use rpipe_devices::cuda::{self, Cuda, Gpu, KernelReport, Libraries, LibraryReport};
-use rpipe_devices::{DType, Device, Error, cpu};
+use rpipe_devices::{Device, Error, Precision, cpu};
 use rpipe_engine::human_bytes;
 use rpipe_offload::DiskSpeeds;
 use serde::Serialize;
@@ -107,7 +107,7 @@ fn time_links_together(cards: &mut [Card]) -> std::result::Result<(), Error> {
 impl Card {
     fn test(&mut self) -> std::result::Result<(), Error> {
         let device = Cuda::open(self.gpu.ordinal)?;
-        self.operations = check::operations(&device, DType::Bf16)?;
+        self.operations = check::operations(&device, Precision::Bf16)?;
         self.link = Some(check::link_speeds(&device)?);
         device.judge(&self.operations)
     }

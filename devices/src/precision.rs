@@ -1,0 +1,40 @@
+//! The number formats that a model can be run in.
+
+use std::fmt;
+
+use crate::DType;
+
+/// The types of a run's weights, activations and products.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Precision {
+    /// Everything is f32.
+    F32,
+    /// Values are bf16, and sums f32.
+    Bf16,
+    /// Values are f16, and so are the sums of the layers' large products.
+    F16,
+    /// As [`Precision::Bf16`], but the layers' large products have 8-bit factors.
+    Fp8,
+}
+
+impl Precision {
+    /// The type of activations, and of every weight that is not packed.
+    pub const fn dtype(self) -> DType {
+        match self {
+            Self::F32 => DType::F32,
+            Self::Bf16 | Self::Fp8 => DType::Bf16,
+            Self::F16 => DType::F16,
+        }
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::F32 => "f32",
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::Fp8 => "fp8",
+        })
+    }
+}
