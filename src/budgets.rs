@@ -63,10 +63,10 @@ pub(crate) fn settle(
     if hardware.vram.saturating_mul(count) < free.saturating_sub(storage.reserved) {
         return Ok(with_arenas(free));
     }
-    let (size, moments) = (hardware.dtype.size(), hardware.format().state_bytes(BLOCK));
+    let (size, moments) = (model.dtype().size(), hardware.format(model).state_bytes(BLOCK));
     let trained = model.trained_parameters() / BLOCK
         * (moments + update.copies() * BLOCK * (size + size_of::<f32>()));
-    let state = storage.reserved + (model.frozen_parameters() * size + trained) as u64;
+    let state = storage.reserved + (model.frozen_bytes() + trained) as u64;
     // The workers get most of what the state leaves. If that is too little, some state must go.
     let beside_state = with_arenas(free.saturating_sub(state.min(storage.ram)) / 3 * 2);
     Ok(if fits(&beside_state) { beside_state } else { with_arenas(free / 3) })

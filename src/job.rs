@@ -36,7 +36,7 @@ impl Job {
         let (devices, site) = (workers.names.clone(), Site::Here(workers));
         let Subject { folder, base, model, start, limits } =
             Subject::open(&mut recipe, &mut observer)?;
-        let dtype = site.choose_type(&mut recipe, &model)?;
+        let model = site.choose_precision(&mut recipe, model)?;
 
         let dataset = Dataset::load(&recipe, folder.path(), limits)?;
         for Warning { problem, help } in dataset.warnings() {
@@ -44,7 +44,7 @@ impl Job {
         }
         warn_of_endless_warmup(&recipe.train, dataset.steps(), &mut observer);
         let outline = dataset.outline();
-        let blueprint = site.fit(&mut recipe, model, dtype, &outline)?;
+        let blueprint = site.fit(&mut recipe, model, &outline)?;
         let outlook = Outlook::new(recipe, blueprint, outline);
         Ok(Self { folder, base, devices, dataset, start, outlook })
     }
@@ -70,6 +70,15 @@ impl Job {
     /// The recipe, with what was chosen and planned filled in.
     pub fn recipe(&self) -> &Recipe {
         &self.outlook.recipe
+    }
+
+    /// The floating-point operations a second that its workers together reached in large matrix
+    /// products of its precision. There is none if calibration is off.
+    ///
+    /// A step's [`crate::StepReport::flops`], over its seconds and over this, is the share of that
+    /// rate at which it trained.
+    pub fn matrix_rate(&self) -> Option<f64> {
+        self.outlook.blueprint.matrix_rate()
     }
 
     /// How many steps the recipe asks for.

@@ -54,12 +54,12 @@ impl Plan {
     fn at(site: &Site, recipe: &Recipe, observer: &mut dyn FnMut(Event)) -> Result<Self> {
         let (mut recipe, chosen) = (recipe.0.clone(), &recipe.0.hardware);
         let Subject { folder, model, limits, .. } = Subject::open(&mut recipe, observer)?;
-        let dtype = site.choose_type(&mut recipe, &model)?;
+        let model = site.choose_precision(&mut recipe, model)?;
         let (outline, warnings) = Outline::of(&recipe, folder.path(), limits)?;
         warnings
             .iter()
             .for_each(|Warning { problem, help }| observer(Event::Warning { problem, help }));
-        let blueprint = site.fit(&mut recipe, model, dtype, &outline)?;
+        let blueprint = site.fit(&mut recipe, model, &outline)?;
         let machine =
             if let Site::Described(machine) = site { Some(machine.name.clone()) } else { None };
         let outlook = Outlook::new(recipe, blueprint, outline);

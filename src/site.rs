@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use rpipe_devices::{DType, Nominal, cuda};
+use rpipe_devices::{Nominal, Precision, cuda};
 use rpipe_engine::{
     Blueprint, Clipping, Hardware, HostRates, Model, Moments, Placement, Rates, StepShape, Storage,
     UpdateMode, Updates, Worker, WorkerRates,
 };
 use rpipe_recipes::{
-    ByteSize, Devices, MachineProfile, OptimizerState, Outline, Precision, Recipe, Update, Weights,
+    ByteSize, Devices, MachineProfile, OptimizerState, Outline, Recipe, Update, Weights,
 };
 
 use crate::budgets;
@@ -28,31 +28,29 @@ impl Site {
         matches!(self, Self::Here(workers) if workers.on_cpu())
     }
 
-    /// The number type, which is written back into `recipe` if the workers can run `model` in it.
-    pub fn choose_type(&self, recipe: &mut Recipe, model: &Model) -> Result<DType> {
-        let (precision, dtype) = match (recipe.train.precision, self.on_cpu()) {
-            (Precision::F32, _) | (Precision::Auto, true) => (Precision::F32, DType::F32),
-            (Precision::Bf16, _) | (Precision::Auto, false) => (Precision::Bf16, DType::Bf16),
+    /// `model` in its precision, which is written back into `recipe` if the workers can run it.
+    pub fn choose_precision(&self, recipe: &mut Recipe, model: Model) -> Result<Model> {
+        use rpipe_recipes::Precision::{Auto, Bf16, F16, F32, Fp8};
+        let (written, precision) = match (recipe.train.precision, self.on_cpu()) {
+            (F32, _) | (Auto, true) => (F32, Precision::F32),
+            (Bf16, _) | (Auto, false) => (Bf16, Precision::Bf16),
+            (F16, _) => (F16, Precision::F16),
+            (Fp8, _) => (Fp8, Precision::Fp8),
         };
-        let needs = model.needs(dtype);
+        let model = model.in_precision(precision)?;
+        let needs = model.needs();
         match self {
             Self::Here(workers) => {
                 workers.devices.iter().try_for_each(|device| device.supports(&needs))
             }
             Self::Described(machine) => cuda::supports(&machine.gpus[0].name, &needs),
         }?;
-        recipe.train.precision = precision;
-        Ok(dtype)
+        recipe.train.precision = written;
+        Ok(model)
     }
 
     /// Plans the job, and writes what was chosen back into `recipe`.
-    pub fn fit(
-        &self,
-        recipe: &mut Recipe,
-        model: Model,
-        dtype: DType,
-        outline: &Outline,
-    ) -> Result<Blueprint> {
+    pub fn fit(&self, recipe: &mut Recipe, model: Model, outline: &Outline) -> Result<Blueprint> {
         let (counts, model) = (outline.counts, Arc::new(model));
         let shape = StepShape {
             steps: outline.samples.clone(),
@@ -64,7 +62,7 @@ impl Site {
             Update::Delayed => UpdateMode::Delayed,
         };
         let updates = Updates { mode, clipping: Clipping::to(recipe.train.max_grad_norm) };
-        let mut hardware = capped(recipe, self.workers(), dtype);
+        let mut hardware = capped(recipe, self.workers());
         hardware.storage.reserved = budgets::reserved(&hardware.workers, &model, counts.tokens);
         let blueprint = match self {
             Self::Here(workers) => {
@@ -89,7 +87,7 @@ impl Site {
                     .unwrap_or(machine.assumed_ram());
                 (storage.offload_dir, storage.disk_bytes) =
                     (Some(ITS_DISK.into()), Some(machine.nvme_bytes));
-                hardware.rates = Some(rates(machine));
+                hardware.rates = Some(rates(machine, model.precision()));
                 Blueprint::new(model, hardware, shape, updates)?
             }
         };
@@ -127,7 +125,7 @@ fn calibration_is_on() -> Result<bool> {
 }
 
 /// The workers under the recipe's caps, which take no account yet of what is free.
-fn capped(recipe: &Recipe, workers: Vec<Worker>, dtype: DType) -> Hardware {
+fn capped(recipe: &Recipe, workers: Vec<Worker>) -> Hardware {
     let wanted = &recipe.hardware;
     let storage = Storage {
         ram: wanted.ram.map_or(u64::MAX, |cap| cap.0),
@@ -142,7 +140,6 @@ fn capped(recipe: &Recipe, workers: Vec<Worker>, dtype: DType) -> Hardware {
     Hardware {
         workers,
         rates: None,
-        dtype,
         moments: match recipe.train.optimizer_state {
             OptimizerState::F32 => Moments::F32,
             OptimizerState::EightBit => Moments::EightBit,
@@ -154,7 +151,7 @@ fn capped(recipe: &Recipe, workers: Vec<Worker>, dtype: DType) -> Hardware {
     }
 }
 
-fn rates(machine: &MachineProfile) -> Rates {
+fn rates(machine: &MachineProfile, precision: Precision) -> Rates {
     let workers = machine.gpus.iter().map(|gpu| WorkerRates {
         flops_per_second: gpu.flops_per_second,
         link_bytes_per_second: gpu.link_bytes_per_second,
@@ -165,5 +162,18 @@ fn rates(machine: &MachineProfile) -> Rates {
         read: machine.nvme_read_bytes_per_second,
         write: machine.nvme_write_bytes_per_second,
     };
-    Rates { workers: workers.collect(), effort: [[1.0; 2]; 3], host, are_timed: false }
+    let speedup = machine.gpus.iter().map(|gpu| match precision {
+        Precision::F16 => gpu.f16_speedup,
+        Precision::Fp8 => gpu.fp8_speedup,
+        Precision::F32 | Precision::Bf16 => 1.0,
+    });
+    let fast_effort = speedup.fold(f64::INFINITY, f64::min).recip();
+    Rates {
+        workers: workers.collect(),
+        effort: [[1.0; 2]; 3],
+        fast_effort,
+        matrix: None,
+        host,
+        are_timed: false,
+    }
 }

@@ -141,6 +141,11 @@ pub struct StepReport {
     pub target_tokens: usize,
     /// Whether its update was left out, because the gradient was not finite.
     pub skipped: bool,
+    /// In f16, what each target's loss was multiplied by. An overflow halves it for later steps.
+    pub loss_scale: Option<f64>,
+    /// The floating-point operations that the model needed for it. What was recomputed does not
+    /// count. See [`Job::matrix_rate`].
+    pub flops: f64,
 }
 
 impl StepHandle {
@@ -151,9 +156,25 @@ impl StepHandle {
 
     /// Waits for the whole step, which [`Trainer::step`] must have committed.
     pub fn report(&self) -> Result<StepReport> {
-        let rpipe_engine::StepReport { loss, grad_norm, learning_rate, tokens, target_tokens } =
-            self.0.report()?;
+        let rpipe_engine::StepReport {
+            loss,
+            grad_norm,
+            learning_rate,
+            tokens,
+            target_tokens,
+            loss_scale,
+            flops,
+        } = self.0.report()?;
         let skipped = !grad_norm.is_finite();
-        Ok(StepReport { loss, grad_norm, learning_rate, tokens, target_tokens, skipped })
+        Ok(StepReport {
+            loss,
+            grad_norm,
+            learning_rate,
+            tokens,
+            target_tokens,
+            skipped,
+            loss_scale,
+            flops,
+        })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rpipe_devices::cpu::{self, Cpu};
-use rpipe_devices::{DType, Device, random};
+use rpipe_devices::{Device, random};
 use rpipe_engine::{
     AdamW, Base, Blueprint, Checkpoint, Clipping, Example, Hardware, Lora, Method, Model,
     ModelConfig, Moments, Placement, Prefetch, Result, Settings, StepShape, Storage, Targets,
@@ -113,7 +113,6 @@ impl Run {
         let hardware = Hardware {
             workers: self.devices()?.iter().map(|device| Worker::of(device.as_ref())).collect(),
             rates: None,
-            dtype: DType::F32,
             moments: Moments::F32,
             vram: vram / self.divisor,
             storage,

@@ -28,6 +28,7 @@ mod precision;
 mod ram;
 pub mod random;
 mod shapes;
+pub mod speed;
 
 pub use device::{Device, Event, Marker, Needs, Nominal, Stream, StreamRole};
 pub use error::{Error, Result};

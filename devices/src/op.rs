@@ -4,7 +4,7 @@
 //! An output never overlaps another operand, and is not read unless the operation says so. Any
 //! operand may be a strided view. An operation with an empty output does nothing.
 
-use crate::{DType, Matrix};
+use crate::{DType, Matrix, Precision};
 
 /// An operation and its operands.
 #[derive(Clone, Copy, Debug)]
@@ -96,6 +96,13 @@ pub enum Sums {
     F32,
     /// f16 will do, which doubles a GeForce card's rate. Only if the factors and the output are f16.
     F16,
+}
+
+impl Sums {
+    /// The fastest that `precision` allows.
+    pub fn fastest(precision: Precision) -> Self {
+        if precision == Precision::F16 { Self::F16 } else { Self::F32 }
+    }
 }
 
 /// An 8-bit factor.

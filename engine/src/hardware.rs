@@ -2,11 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use rpipe_devices::{ALIGN, DType, Device, Nominal, cpu};
+use rpipe_devices::{ALIGN, Device, Nominal, cpu};
 use rpipe_offload::{DiskOptions, Format, Moments};
 use rpipe_schedules::{Host, HostRates, Machine, Spill};
 
-use crate::Result;
+use crate::{Model, Result};
 
 /// This host by its cores, with a consumer NVMe drive. These are assumptions, like a device's
 /// nominal rates: a desktop's memory is saturated by 16 threads, and a server has more of both.
@@ -25,8 +25,6 @@ pub struct Hardware {
     pub workers: Vec<Worker>,
     /// How fast they and the host are, if that is known better than by their nominal rates.
     pub rates: Option<Rates>,
-    /// The type of weights and activations.
-    pub dtype: DType,
     /// How the optimizer keeps its moments.
     pub moments: Moments,
     /// The most bytes that any worker may use.
@@ -57,6 +55,10 @@ pub struct Rates {
     pub workers: Vec<WorkerRates>,
     /// What a flop in each kind of unit counts for.
     pub effort: ByKind,
+    /// What one in f16 sums or with 8-bit factors counts for, if `effort` does not cover that.
+    pub fast_effort: f64,
+    /// Each worker's rate in a large matrix product, if that was measured.
+    pub matrix: Option<Vec<f64>>,
     /// The host's.
     pub host: HostRates,
     /// Whether they come from timings, and so may not choose the sizes of a micro-batch and a round.
@@ -174,9 +176,9 @@ impl Hardware {
         Machine { workers: workers.collect(), host, hop_seconds: 0.0 }
     }
 
-    /// How the optimizer keeps a trained weight.
-    pub fn format(&self) -> Format {
-        Format { dtype: self.dtype, moments: self.moments }
+    /// How the optimizer keeps the weights of `model`.
+    pub fn format(&self, model: &Model) -> Format {
+        Format { precision: model.precision(), moments: self.moments }
     }
 }
 

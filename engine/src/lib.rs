@@ -21,6 +21,7 @@ mod executor;
 mod export;
 mod hardware;
 mod lora;
+mod loss_scale;
 mod model;
 mod source;
 mod state;
@@ -38,6 +39,7 @@ pub use error::{Error, Result, human_budget, human_bytes};
 pub use hardware::{ByKind, Hardware, Placement, Rates, Storage, Worker, WorkerRates};
 pub use lora::{Lora, Method, Targets};
 pub use model::{Model, ModelConfig};
+pub use rpipe_devices::Precision;
 pub use rpipe_offload::{AdamW, DiskOptions, Moments, Notice};
 pub use rpipe_schedules::{
     Cause, Class, Clipping, Dealing, Forecast, HostRates, Layout, Prefetch, UpdateMode, Updates,

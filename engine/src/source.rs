@@ -96,7 +96,10 @@ impl Source {
 
 /// Fills `out` from `bytes`, which need not be aligned.
 pub(crate) fn convert(bytes: &[u8], from: Dtype, out: &mut [u8], to: DType) {
-    if matches!((from, to), (Dtype::F32, DType::F32) | (Dtype::BF16, DType::Bf16)) {
+    if matches!(
+        (from, to),
+        (Dtype::F32, DType::F32) | (Dtype::BF16, DType::Bf16) | (Dtype::F16, DType::F16)
+    ) {
         return out.copy_from_slice(bytes);
     }
     let (mut halves, mut values) = ([0u16; BATCH], [0f32; BATCH]);

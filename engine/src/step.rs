@@ -24,19 +24,26 @@ pub(crate) struct Totals {
     pub loss: f64,
     /// For each unit, the sum of the squares of its gradient.
     pub squares: Vec<f64>,
-}
-
-impl Totals {
-    pub fn norm(&self) -> f64 {
-        self.squares.iter().sum::<f64>().sqrt()
-    }
+    /// What each target's loss was multiplied by, if it was. It is set before the norm is read.
+    pub loss_scale: Option<f32>,
 }
 
 impl Step {
     pub fn new(index: u64, micros: Vec<MicroBatch>, learning_rate: f64, units: usize) -> Self {
         let targets = micros.iter().map(MicroBatch::targets).sum();
-        let totals = Mutex::new(Totals { loss: 0.0, squares: vec![0.0; units] });
+        let totals = Mutex::new(Totals { loss: 0.0, squares: vec![0.0; units], loss_scale: None });
         Self { index, micros, targets, learning_rate, totals, updated: OnceLock::new(), log: None }
+    }
+
+    /// How many times too large the sums of gradients are.
+    pub fn gain(&self) -> f64 {
+        self.totals().loss_scale.map_or(1.0, |scale| f64::from(scale) * self.targets as f64)
+    }
+
+    /// The norm of the mean loss's gradient.
+    pub fn norm(&self) -> f64 {
+        let squares = self.totals().squares.iter().sum::<f64>();
+        squares.sqrt() / self.gain()
     }
 
     pub fn totals(&self) -> MutexGuard<'_, Totals> {
@@ -49,6 +56,7 @@ pub struct StepHandle {
     pub(crate) step: Arc<Step>,
     /// The last task that adds to the loss.
     pub(crate) tallied: Vec<Signal>,
+    pub(crate) flops: f64,
 }
 
 /// What a step came to.
@@ -58,6 +66,10 @@ pub struct StepReport {
     pub loss: f64,
     /// The norm of its gradient, before clipping. If that is not finite, the update was skipped.
     pub grad_norm: f64,
+    /// In f16, what each target's loss was multiplied by.
+    pub loss_scale: Option<f64>,
+    /// The arithmetic that it needed, without what was recomputed.
+    pub flops: f64,
     /// The learning rate that it was given.
     pub learning_rate: f64,
     /// How many tokens it had.
@@ -78,9 +90,12 @@ impl StepHandle {
         let early = || Error::setup("the step has no update yet", "call `step` before `report`");
         self.step.updated.get().ok_or_else(early)?.iter().try_for_each(Signal::finished)?;
         let (loss, step) = (self.loss()?, &self.step);
+        let loss_scale = step.totals().loss_scale.map(f64::from);
         Ok(StepReport {
             loss,
-            grad_norm: step.totals().norm(),
+            grad_norm: step.norm(),
+            loss_scale,
+            flops: self.flops,
             learning_rate: step.learning_rate,
             tokens: step.micros.iter().map(MicroBatch::tokens).sum(),
             target_tokens: step.targets,

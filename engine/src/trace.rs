@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use rpipe_devices::Event;
 use rpipe_schedules::{
-    Action, Cause, Lane, Route, StreamKind, Task, TaskId, Timed, Timeline, Timing,
+    Action, Cause, Lane, Layout, Route, StreamKind, Task, TaskId, Timed, Timeline, Timing,
 };
 use serde_json::json;
 
@@ -27,7 +27,7 @@ pub(crate) struct Log(Mutex<Vec<Entry>>);
 
 struct Entry {
     timed: Timed,
-    /// How often it takes its units forward and backward, if it is a pass.
+    /// The shares of its units' forward and backward arithmetic that it does, if it is a pass.
     directions: [f64; 2],
     detail: String,
     moments: [Moment; 2],
@@ -42,9 +42,9 @@ pub struct Trace {
 }
 
 impl Log {
-    pub fn add(&self, task: &Task, moments: [Moment; 2]) {
+    pub fn add(&self, task: &Task, layout: &Layout, moments: [Moment; 2]) {
         let directions =
-            if let Action::Pass(pass) = &task.action { pass.work.directions() } else { [0.0; 2] };
+            if let Action::Pass(pass) = &task.action { layout.directions(pass) } else { [0.0; 2] };
         let entry = Entry {
             timed: Timed::new(task, 0),
             directions,

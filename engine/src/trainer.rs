@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rpipe_devices::Device;
 use rpipe_offload::{AdamW, Notice};
-use rpipe_schedules::{Action, Clipping, Dispatcher, Kind, Layout, Plan, Prefetch, Validator};
+use rpipe_schedules::{Action, Dispatcher, Kind, Layout, Plan, Prefetch, Validator};
 
 use crate::batch::{self, MicroBatch};
 use crate::executor::{self, Executor, Signal};
@@ -102,9 +102,8 @@ impl Trainer {
         }
 
         let micros = MicroBatch::pack(examples, *micro_batch_tokens);
-        let size = |m: &MicroBatch| {
-            batch::payload(model.config(), hardware.dtype, m.tokens(), m.targets())
-        };
+        let size =
+            |m: &MicroBatch| batch::payload(model.config(), model.dtype(), m.tokens(), m.targets());
         let plan = self.dispatcher.passes(&micros.iter().map(size).collect::<Vec<_>>());
         let mut step = Step::new(self.steps, micros, learning_rate, model.units.len() + 1);
         let most = if plan.tasks.len() > MOST_TRACED_TASKS { 2 } else { TRACED_STEPS };
@@ -113,14 +112,16 @@ impl Trainer {
         self.traced.extend(step.log.is_some().then(|| Arc::clone(&step)));
         let tallied = self.submit(plan, &step, |action| matches!(action, Action::Tally { .. }))?;
         self.open = Some(Arc::clone(&step));
-        Ok(StepHandle { step, tallied })
+        let rows = Vec::from_iter(examples.iter().map(|example| example.input_ids.len()));
+        let flops = model.flops(&rows, step.targets);
+        Ok(StepHandle { step, tallied, flops })
     }
 
     /// Commits the step's update, which runs as soon as its gradients allow.
     pub fn step(&mut self) -> Result<()> {
         let early = || Error::setup("there is no step to commit", "call `forward_backward` first");
         let step = self.open.take().ok_or_else(early)?;
-        let plan = self.dispatcher.update(Clipping::to(self.state.settings.max_grad_norm));
+        let plan = self.dispatcher.update(self.state.clipping());
         let updated = self.submit(plan, &step, |_| true)?;
         step.updated.get_or_init(|| updated);
         self.steps += 1;

@@ -1,6 +1,6 @@
 //! The unit: all that planning and execution know of a model.
 
-use rpipe_devices::{Carver, DType, Matrix, Op, Operand, Region, Stream, Write};
+use rpipe_devices::{Carver, DType, Matrix, Op, Operand, Precision, Region, Stream, Sums, Write};
 
 use crate::batch::{BatchView, MicroBatch};
 use crate::tensors::{Place, Tensors};
@@ -10,21 +10,54 @@ use crate::{Error, Method, Result};
 pub(crate) trait Unit: Send + Sync {
     fn weights(&self) -> &UnitWeights;
 
-    /// The arithmetic of the forward and of the backward pass, for one token of a row this long.
-    fn flops(&self, row_length: f64) -> [f64; 2];
+    /// The arithmetic for one token of a row this long. A flop in f16 sums or with 8-bit factors
+    /// counts for `fast`.
+    fn flops(&self, row_length: f64, fast: f64) -> Flops;
 
     /// Takes from `room` what the passes will, so that it can be measured.
     fn reserve(&self, room: &mut Room);
 
-    /// Turns `x` from input to output, and saves in `room` what the backward pass reads.
+    /// Turns `x` from input to output, and saves in `room` what the backward pass reads. It may
+    /// leave out whichever of the two is not the [`Ops::goal`].
     fn forward(&self, ops: &mut Ops, room: &mut Room, x: Matrix) -> Result<()>;
 
-    /// Turns `dx` from the output's gradient to the input's, and adds to the weights' gradients.
+    /// Adds to the weights' gradients. Unless all is frozen [`Below`], it also turns `dx` from the
+    /// output's gradient to the input's.
     fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()>;
 }
 
 /// [`Unit::forward`] or [`Unit::backward`].
 pub(crate) type Direction = fn(&(dyn Unit + 'static), &mut Ops, &mut Room, Matrix) -> Result<()>;
+
+/// A unit's arithmetic.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Flops {
+    pub forward: f64,
+    pub backward: f64,
+    /// The part of `forward` that only makes the output.
+    pub output: f64,
+    /// The part of `forward` that only makes the memo.
+    pub memo: f64,
+    /// The part of `backward` that works out again what was not saved.
+    pub repeated: f64,
+}
+
+/// What a forward pass is run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Goal {
+    Output,
+    Saved,
+    Both,
+}
+
+/// The weights that come before a unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Below {
+    /// Some are trained.
+    Trained,
+    /// None is, so nothing reads the gradient of its input.
+    Frozen,
+}
 
 /// A unit's tensors.
 #[derive(Debug)]
@@ -53,6 +86,8 @@ impl UnitWeights {
 pub(crate) struct Room<'a> {
     /// Lasts from the forward pass to the backward pass.
     pub saved: &'a mut Carver,
+    /// Where the memo goes, if that outlasts a recompute. Otherwise it is saved like the rest.
+    pub memo: Option<&'a mut Carver>,
     /// Lasts for one pass.
     pub scratch: &'a mut Carver,
     pub tokens: usize,
@@ -61,15 +96,31 @@ pub(crate) struct Room<'a> {
 }
 
 impl Room<'_> {
-    /// The saved and the scratch bytes that `unit` needs for this many tokens, all of them targets.
-    pub fn measure(unit: &dyn Unit, tokens: usize, dtype: DType) -> [usize; 2] {
-        let mut scratch_bytes = 0;
-        let saved_bytes = Carver::measure(|saved| {
-            scratch_bytes = Carver::measure(|scratch| {
-                unit.reserve(&mut Room { saved, scratch, tokens, targets: tokens, dtype });
+    /// The saved bytes that `unit` needs for this many tokens, all of them targets; how many of
+    /// those are its memo; and the scratch bytes.
+    pub fn measure(unit: &dyn Unit, tokens: usize, dtype: DType) -> [usize; 3] {
+        let [mut memo_bytes, mut scratch_bytes] = [0; 2];
+        let rest = Carver::measure(|saved| {
+            memo_bytes = Carver::measure(|memo| {
+                scratch_bytes = Carver::measure(|scratch| {
+                    let memo = Some(memo);
+                    unit.reserve(&mut Room {
+                        saved,
+                        memo,
+                        scratch,
+                        tokens,
+                        targets: tokens,
+                        dtype,
+                    });
+                });
             });
         });
-        [saved_bytes, scratch_bytes]
+        [rest + memo_bytes, memo_bytes, scratch_bytes]
+    }
+
+    /// A matrix of the memo.
+    pub fn memo(&mut self, rows: usize, cols: usize, dtype: DType) -> Matrix {
+        self.memo.as_deref_mut().unwrap_or(self.saved).matrix(rows, cols, dtype)
     }
 
     /// A saved `[tokens, cols]`.
@@ -91,7 +142,10 @@ impl Room<'_> {
 /// A unit's stream, weights and micro-batch, for one pass.
 pub(crate) struct Ops<'a> {
     pub stream: &'a mut dyn Stream,
-    pub dtype: DType,
+    pub precision: Precision,
+    pub goal: Goal,
+    /// Whether an earlier pass has made the memo.
+    pub has_memo: bool,
     pub frozen: Region,
     pub trained: Region,
     /// Only in a backward stage.
@@ -100,8 +154,8 @@ pub(crate) struct Ops<'a> {
     pub losses: Option<Region>,
     pub batch: BatchView,
     pub micro: &'a MicroBatch,
-    /// What each target's loss counts for in the step's.
-    pub loss_scale: f32,
+    /// What each target's loss counts for in the gradient.
+    pub target_weight: f32,
     /// The key of this step's random draws.
     pub random_key: u64,
 }
@@ -111,7 +165,7 @@ impl Ops<'_> {
         self.stream.run(op)
     }
 
-    /// `out (+)= scale · a · b`.
+    /// `out (+)= scale · a · b`, with f32 sums.
     pub fn product(
         &mut self,
         out: Matrix,
@@ -120,18 +174,20 @@ impl Ops<'_> {
         a: impl Into<Operand>,
         b: impl Into<Operand>,
     ) -> Result<()> {
-        self.run(Op::MatMul {
-            out,
-            a: a.into(),
-            b: b.into(),
-            scale,
-            write,
-            sums: rpipe_devices::Sums::F32,
-        })
+        self.run(Op::MatMul { out, a: a.into(), b: b.into(), scale, write, sums: Sums::F32 })
     }
 
     pub fn weight(&self, place: Place) -> Matrix {
-        place.within(if place.trained { self.trained } else { self.frozen }, self.dtype)
+        place.within(self.buffer(place), self.precision.dtype())
+    }
+
+    /// A packed matrix.
+    pub fn runs(&self, place: Place) -> Matrix {
+        place.runs(self.buffer(place), self.precision.dtype())
+    }
+
+    fn buffer(&self, place: Place) -> Region {
+        if place.trained { self.trained } else { self.frozen }
     }
 
     /// The gradient of a trained matrix.

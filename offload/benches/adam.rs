@@ -3,7 +3,7 @@
 
 use std::time::Instant;
 
-use rpipe_devices::{DType, HostArena, HostBuffer, random};
+use rpipe_devices::{HostArena, HostBuffer, Precision, random};
 use rpipe_offload::{AdamW, Chunk, Format, Moments, Optimizer, Update};
 
 const CHUNK: usize = 4 << 20;
@@ -18,8 +18,8 @@ fn memory(bytes: usize) -> HostBuffer {
 fn best_rate(format: Format, weights: &mut [u8], state: &mut [u8], gradient: &[f32]) -> f64 {
     let settings = AdamW { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.01 };
     let optimizer = Optimizer::new(settings, format).expect("threads");
-    let sizes = [CHUNK * format.dtype.size(), format.state_bytes(CHUNK)];
-    format.start(gradient, weights, state);
+    let sizes = [format.weight_bytes(CHUNK, 0), format.state_bytes(CHUNK)];
+    format.start(gradient, 0, weights, state);
     let everything = 0..gradient.len();
     let decayed = std::slice::from_ref(&everything);
     let rates = (1..=STEPS).map(|number| {
@@ -28,7 +28,8 @@ fn best_rate(format: Format, weights: &mut [u8], state: &mut [u8], gradient: &[f
         let began = Instant::now();
         for ((weights, state), start) in chunks.zip((0..).step_by(CHUNK)) {
             let gradient = &gradient[start..][..CHUNK];
-            let chunk = Chunk { weights, previous: None, state, gradient, start, decayed };
+            let chunk =
+                Chunk { weights, packed: 0, previous: None, state, gradient, start, decayed };
             optimizer.update(chunk, update);
         }
         gradient.len() as f64 / began.elapsed().as_secs_f64()
@@ -42,12 +43,12 @@ fn main() {
         let gradient: &mut [f32] = bytemuck::cast_slice_mut(gradient);
         (0..).zip(&mut *gradient).for_each(|(at, value)| *value = random::signed(1, at));
         for (moments, kind) in [(Moments::F32, "f32"), (Moments::EightBit, "8bit")] {
-            for (dtype, name) in [(DType::F32, "f32"), (DType::Bf16, "bf16")] {
-                let format = Format { dtype, moments };
+            for precision in [Precision::F32, Precision::Bf16] {
+                let format = Format { precision, moments };
                 let [weights, state] =
-                    [elements * dtype.size(), format.state_bytes(elements)].map(memory);
+                    [format.weight_bytes(elements, 0), format.state_bytes(elements)].map(memory);
                 let rate = weights.write(|w| state.write(|s| best_rate(format, w, s, gradient)));
-                println!(r#"{{"weights": "{name}", "moments": "{kind}", "rate": {rate:.0}}}"#);
+                println!(r#"{{"weights": "{precision}", "moments": "{kind}", "rate": {rate:.0}}}"#);
             }
         }
     });

@@ -28,7 +28,8 @@ pub enum DeviceBuffer {
     Narrowed,
     /// What units save, and their scratch.
     Workspace,
-    /// What the units that are not recomputed save, for each micro-batch of a round.
+    /// For each micro-batch of a round: the kept memos, and what the units that are not recomputed
+    /// save.
     Held,
     /// The description of a micro-batch.
     Batch(usize),

@@ -3,12 +3,20 @@
 use std::ops::Range;
 
 /// One unit: its arithmetic on a typical micro-batch, and its bytes, aligned, on the largest.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct UnitCost {
     /// Arithmetic of the forward pass.
     pub forward_flops: f64,
     /// Arithmetic of the backward pass, without recompute.
     pub backward_flops: f64,
+    /// The part of the forward pass that only makes the output. A recompute that ends here skips it.
+    pub output_flops: f64,
+    /// The part that only makes the memo. A recompute that has the memo skips it.
+    pub memo_flops: f64,
+    /// A small part of what is saved that is dear to compute again: attention's output.
+    pub memo: usize,
+    /// How many of the last blocks of each [`Kind`] of weights are packed.
+    pub packed: [usize; 2],
     /// Weights that never change: whole blocks.
     pub frozen: usize,
     /// Weights that are trained, in the compute type: whole blocks.
@@ -39,14 +47,16 @@ pub struct Costs {
 pub struct Block {
     /// In the compute type.
     pub weights: usize,
+    /// The same, if they are packed.
+    pub packed: usize,
     /// Their gradients in f32, as workers and the host sum them.
     pub sum: usize,
     /// Their gradients as they cross the link.
     pub sent: usize,
     /// Their optimizer state.
     pub state: usize,
-    /// Frozen ones, as the disk has them.
-    pub stored: usize,
+    /// Frozen ones, as the checkpoint's files have them, if they can be read from there.
+    pub stored: Option<usize>,
 }
 
 impl Block {
@@ -101,16 +111,30 @@ impl Costs {
         }
     }
 
-    /// How many blocks of one kind a unit has.
-    pub(crate) fn blocks(&self, kind: Kind, unit: usize) -> usize {
-        let bytes = match (kind, self.units.get(unit), self.embedding) {
+    /// How many bytes of one kind a unit has.
+    pub(crate) fn bytes(&self, kind: Kind, unit: usize) -> usize {
+        match (kind, self.units.get(unit), self.embedding) {
             (Kind::Frozen, Some(unit), _) => unit.frozen,
             (Kind::Trained, Some(unit), _) => unit.trained,
             (Kind::Frozen, None, Embedding::Frozen(bytes))
             | (Kind::Trained, None, Embedding::Trained(bytes)) => bytes,
             (_, None, _) => 0,
-        };
-        bytes / self.block.weights
+        }
+    }
+
+    /// How many blocks those are.
+    pub(crate) fn blocks(&self, kind: Kind, unit: usize) -> usize {
+        self.plain_blocks(kind, unit) + self.packed_blocks(kind, unit)
+    }
+
+    /// How many of them come before the packed ones.
+    pub(crate) fn plain_blocks(&self, kind: Kind, unit: usize) -> usize {
+        (self.bytes(kind, unit) - self.packed_blocks(kind, unit) * self.block.packed)
+            / self.block.weights
+    }
+
+    fn packed_blocks(&self, kind: Kind, unit: usize) -> usize {
+        self.units.get(unit).map_or(0, |unit| unit.packed[kind as usize])
     }
 
     /// Every unit, and an embedding of its own, in the order that a step needs them.

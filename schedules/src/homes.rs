@@ -34,13 +34,32 @@ impl Layout {
         index * self.shares.chunk * size..end * size
     }
 
+    /// The bytes of its unit's weights that a chunk has.
+    pub fn weights_extent(&self, kind: Kind, chunk: Chunk) -> Range<usize> {
+        let (plain, block) = (self.costs.plain_blocks(kind, chunk.unit), self.costs.block);
+        let byte =
+            |at: usize| at.min(plain) * block.weights + at.saturating_sub(plain) * block.packed;
+        let blocks = self.extent(kind, chunk, 1);
+        byte(blocks.start)..byte(blocks.end)
+    }
+
+    /// The bytes that a copy from or to the disk moves there.
+    pub fn disk_bytes(&self, span: &Span) -> usize {
+        match (span.buffer, self.costs.block.stored) {
+            (Buffer::Disk(HostBuffer::Frozen { chunk }), Some(stored)) => {
+                self.extent(Kind::Frozen, chunk, stored).len()
+            }
+            _ => span.bytes.len(),
+        }
+    }
+
     /// All of a buffer, where it lives.
     pub fn home(&self, buffer: HostBuffer) -> Span {
         let (block, largest) = (self.costs.block, self.costs.largest);
         let trained = |chunk, size| self.extent(Kind::Trained, chunk, size).len();
         let bytes = match buffer {
-            HostBuffer::Frozen { chunk } => self.extent(Kind::Frozen, chunk, block.weights).len(),
-            HostBuffer::Trained { chunk, .. } => trained(chunk, block.weights),
+            HostBuffer::Frozen { chunk } => self.weights_extent(Kind::Frozen, chunk).len(),
+            HostBuffer::Trained { chunk, .. } => self.weights_extent(Kind::Trained, chunk).len(),
             HostBuffer::Sum { chunk, .. } => trained(chunk, block.sum),
             HostBuffer::State { chunk } => trained(chunk, block.state),
             HostBuffer::Batch { .. } => largest.batch,

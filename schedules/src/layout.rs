@@ -7,7 +7,7 @@ use foldhash::HashSet;
 use crate::arena::Arena;
 use crate::partition::Role;
 use crate::tiers::{Demand, Shares};
-use crate::{Buffer, Costs, DeviceBuffer, HostBuffer, Partition, Span, UnitCost, UpdateMode};
+use crate::{Buffer, Costs, DeviceBuffer, HostBuffer, Partition, Pass, Span, UpdateMode, Work};
 
 /// Stages and buffer sizes that fit the workers. [`crate::Planner`] makes them.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Layout {
     /// The units before the fused stage that are not recomputed: what their forward pass saves
     /// stays on the worker, for a whole round.
     pub held: Range<usize>,
+    /// The units just before those. They are recomputed, but their memos stay likewise.
+    pub remembered: Range<usize>,
     /// Micro-batches in a round.
     pub round_size: usize,
     /// How updates are applied.
@@ -74,18 +76,43 @@ impl Layout {
             .flat_map(|round| (0..partition.turns()).map(move |turn| (round, turn)))
         {
             let (units, role) = partition.turn(turn);
-            let of = |unit: &UnitCost| match role {
-                Role::Forward => unit.forward_flops,
-                Role::Fused(_) => {
-                    (unit.forward_flops + unit.backward_flops) / partition.slices as f64
-                }
-                Role::Backward if self.held.contains(&units.start) => unit.backward_flops,
-                Role::Backward => unit.forward_flops + unit.backward_flops,
+            let [forward, backward] = self.flops(units);
+            flops[usize::from(partition.worker(round, turn) == worker)] += match role {
+                Role::Forward => forward,
+                Role::Fused(_) => (forward + backward) / partition.slices as f64,
+                Role::Backward if self.held.contains(&units.start) => backward,
+                Role::Backward => self.recomputed(units) + backward,
             };
-            flops[usize::from(partition.worker(round, turn) == worker)] +=
-                self.costs.units[units.clone()].iter().map(of).sum::<f64>();
         }
         flops[1] / (flops[0] + flops[1])
+    }
+
+    /// The share of its units' forward arithmetic that a pass does, and of their backward.
+    pub fn directions(&self, Pass { units, work, .. }: &Pass) -> [f64; 2] {
+        match work {
+            Work::Forward { .. } | Work::Hold { .. } => [1.0, 0.0],
+            Work::Recompute { .. } => {
+                [self.recomputed(units) / self.flops(units)[0].max(f64::MIN_POSITIVE), 0.0]
+            }
+            Work::Backward { .. } => [0.0, 1.0],
+            Work::Fused { .. } => [1.0, 1.0],
+        }
+    }
+
+    fn flops(&self, units: &Range<usize>) -> [f64; 2] {
+        let each = self.costs.units[units.clone()].iter();
+        each.fold([0.0; 2], |sum, unit| [sum[0] + unit.forward_flops, sum[1] + unit.backward_flops])
+    }
+
+    fn recomputed(&self, units: &Range<usize>) -> f64 {
+        let memos = self.costs.units[self.remembered_of(units)].iter().map(|unit| unit.memo_flops);
+        self.flops(units)[0] - memos.sum::<f64>() - self.costs.units[units.end - 1].output_flops
+    }
+
+    /// Those of `units` whose memos are kept.
+    pub(crate) fn remembered_of(&self, units: &Range<usize>) -> Range<usize> {
+        let within = |unit: usize| unit.clamp(self.remembered.start, self.remembered.end);
+        within(units.start)..within(units.end)
     }
 
     /// The bytes of `units`' frozen weights that pass through a worker's window.

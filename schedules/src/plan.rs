@@ -83,6 +83,8 @@ pub struct Pass {
     pub batch: Span,
     /// What the units save for their backward passes.
     pub saved: Span,
+    /// The memos of those of the units that have theirs kept.
+    pub memos: Span,
     /// Room to work in.
     pub scratch: Span,
     /// What is done.
@@ -98,7 +100,8 @@ pub enum Work {
     Forward { input: Span, output: Span },
     /// The same, but all that they save is held for their backward pass.
     Hold { input: Span, output: Span },
-    /// Runs the units forward for what they save, overwriting `input`. It needs no gradient yet.
+    /// Runs the units forward for what they save, overwriting `input`, and stops short of the last
+    /// one's output. It needs no gradient yet.
     Recompute { input: Span },
     /// Runs the units backward from `seed`, the gradient of their output.
     Backward { seed: Span, output: Span, gradients: Span },
@@ -107,15 +110,6 @@ pub enum Work {
 }
 
 impl Work {
-    /// How often it takes its units forward, and how often backward.
-    pub fn directions(&self) -> [f64; 2] {
-        match self {
-            Self::Forward { .. } | Self::Hold { .. } | Self::Recompute { .. } => [1.0, 0.0],
-            Self::Backward { .. } => [0.0, 1.0],
-            Self::Fused { .. } => [1.0, 1.0],
-        }
-    }
-
     /// A word for it.
     pub fn name(&self) -> &'static str {
         match self {
@@ -183,7 +177,8 @@ impl Action {
             }
             Self::Clear { gradients, .. } => vec![(gradients, Write)],
             Self::Pass(pass) => {
-                let Pass { cached, frozen, trained, batch, saved, scratch, work, .. } = &**pass;
+                let Pass { cached, frozen, trained, batch, saved, memos, scratch, work, .. } =
+                    &**pass;
                 let read = [cached, frozen, trained, batch].map(|span| (span, Read));
                 let own: &[_] = match work {
                     Work::Forward { input, output } | Work::Hold { input, output } => {
@@ -197,7 +192,7 @@ impl Action {
                         &[input, losses, output, gradients].map(|span| (span, Write))
                     }
                 };
-                [&read, &[(saved, Write), (scratch, Write)][..], own].concat()
+                [&read, &[(saved, Write), (memos, Write), (scratch, Write)][..], own].concat()
             }
             Self::Tally { losses, .. } => vec![(losses, Read)],
             Self::Norm { sums } => sums.iter().map(|(_, sum)| (sum, Read)).collect(),

@@ -67,6 +67,9 @@ pub(crate) struct Stock {
     activation: usize,
     /// The other bytes that each seat needs.
     description: usize,
+    /// The bytes of the trained weights, and of the units' frozen ones.
+    trained_bytes: usize,
+    frozen_bytes: usize,
     /// In blocks.
     trained: usize,
     frozen: usize,
@@ -97,6 +100,8 @@ impl Stock {
             block: costs.block,
             activation: costs.largest.activation,
             description: costs.largest.batch + costs.largest.losses,
+            trained_bytes: (0..=units).map(|unit| costs.bytes(Kind::Trained, unit)).sum(),
+            frozen_bytes: costs.sum(&(0..units), |unit| unit.frozen),
             trained: blocks(Kind::Trained).sum(),
             frozen: blocks(Kind::Frozen).take(units).sum(),
             table: costs.blocks(Kind::Frozen, units),
@@ -194,20 +199,20 @@ impl Stock {
         let [trained, sums] = [trained, sums].map(|bytes| bytes / demand.copies as f64);
         let (rounds, kept) =
             (rounds as f64, kept * micro_batches as f64 / demand.kept_seats as f64);
-        let cached = (1.0 - streamed) * (self.frozen * self.block.weights) as f64;
-        let frozen =
-            (frozen - cached).max(0.0) * self.block.stored as f64 / self.block.weights as f64;
+        let cached = (1.0 - streamed) * self.frozen_bytes as f64;
+        let stored = self.block.stored.map_or(self.frozen_bytes, |stored| self.frozen * stored);
+        let frozen = (frozen - cached).max(0.0) * stored as f64 / self.frozen_bytes.max(1) as f64;
         let read = 2.0 * rounds * (trained + frozen) + (rounds - 1.0) * sums + kept;
         [[read, rounds * sums + kept], [trained + sums + state, trained + state]]
     }
 
     fn sizes(&self, Demand { copies, kept_seats, kept, .. }: Demand) -> [usize; Class::ALL.len()] {
         Class::ALL.map(|class| match class {
-            Class::Trained => copies * self.trained * self.block.weights,
+            Class::Trained => copies * self.trained_bytes,
             Class::Sums => copies * self.trained * self.block.sum,
             Class::Kept => kept_seats * kept.saturating_sub(1) * self.activation,
             Class::State => self.trained * self.block.state,
-            Class::Frozen => self.frozen * self.block.weights,
+            Class::Frozen => self.frozen_bytes,
             Class::Table => self.table * self.block.weights,
         })
     }

@@ -17,8 +17,22 @@ const LEAST_RAM: (Spill, usize) = (Spill::Everything, 0);
 fn unit(flops: f64, frozen: usize, trained: usize, saved: usize) -> UnitCost {
     let (forward_flops, backward_flops) = (flops, flops);
     let [frozen, trained, saved] = [frozen, trained, saved].map(|blocks| B * blocks);
-    let gradients = 2 * trained;
-    UnitCost { forward_flops, backward_flops, frozen, trained, gradients, saved, scratch: 8 * B }
+    // Some units have memos, and about half of the bytes of weights are packed.
+    let (memo, packed) = (saved / B % 3 * B, [frozen, trained].map(|bytes| bytes / (2 * B) * 2));
+    let gradients = 2 * trained + packed[1] * B;
+    UnitCost {
+        forward_flops,
+        backward_flops,
+        frozen,
+        trained,
+        gradients,
+        saved,
+        scratch: 8 * B,
+        output_flops: flops / 4.0,
+        memo_flops: if memo > 0 { flops / 2.0 } else { 0.0 },
+        memo,
+        packed,
+    }
 }
 
 /// Micro-batches of several sizes; the first is the largest.
@@ -61,7 +75,8 @@ fn fitted(
     (spill, spare_ram): (Spill, usize),
     workload: Workload,
 ) -> (Layout, Machine) {
-    let block = Block { weights: B, sum: 2 * B, sent: B, state: 5 * B, stored: B };
+    let block =
+        Block { weights: B, packed: B / 2, sum: 2 * B, sent: B, state: 5 * B, stored: Some(B) };
     let costs = Costs { units, embedding, largest: payload(0), block };
     let machine = |vram: &dyn Fn(isize) -> usize, ram| {
         let [memory, optimizer, read, write] = [400, 200, 10, 5].map(|blocks| (blocks * B) as f64);

@@ -1,6 +1,6 @@
 //! A model as the planner sees it: arithmetic and bytes.
 
-use rpipe_devices::{ALIGN, DType};
+use rpipe_devices::{ALIGN, DType, fp8};
 use rpipe_offload::{BLOCK, GRAIN, SECTOR};
 use rpipe_schedules::{Block, CHUNK_GRAIN, Costs, Embedding, Kind, Payload, UnitCost};
 
@@ -11,9 +11,10 @@ use crate::{Hardware, Model, batch};
 // The planner cuts chunks and sizes slots as the optimizer and the disk need them.
 const _: () = assert!(CHUNK_GRAIN * BLOCK == GRAIN && rpipe_schedules::SECTOR == SECTOR);
 
-/// An adapter's gradients are small, so they keep their precision on the link.
-pub(super) fn sent_type(model: &Model, dtype: DType) -> DType {
-    model.lora().map_or(dtype, |_| DType::F32)
+/// An adapter's gradients are small, so they keep their precision on the link. Others go
+/// as bf16 even in f16, whose range a round's sum could pass.
+pub(super) fn sent_type(model: &Model) -> DType {
+    if model.lora().is_some() || model.dtype() == DType::F32 { DType::F32 } else { DType::Bf16 }
 }
 
 /// For a step of `micro_batches`, each of at most `capacity` tokens.
@@ -24,20 +25,29 @@ pub(super) fn of(
     micro_batches: usize,
     capacity: usize,
 ) -> Costs {
-    let (dtype, nominal) = (hardware.dtype, hardware.workers[0].nominal);
-    let bytes = |kind, unit| model.tensors(kind, unit).elements * dtype.size();
+    let (dtype, nominal) = (model.dtype(), hardware.workers[0].nominal);
+    let bytes = |kind, unit| model.tensors(kind, unit).bytes(dtype);
     let (tokens, row_length) = (shape.typical().iter().sum::<usize>() as f64, shape.row_length());
+    let fast = hardware.rates.as_ref().map_or(1.0, |rates| rates.fast_effort);
     let units = model.units.iter().enumerate().map(|(index, unit)| {
         let is_head = index + 1 == model.units.len();
         let (share, kind) = if is_head { (shape.target_share, 2) } else { (1.0, index % 2) };
         let effort = hardware.rates.as_ref().map_or([1.0; 2], |rates| rates.effort[kind]);
         let charged = share * tokens / micro_batches as f64 + nominal.overhead_tokens as f64;
-        let [forward_flops, backward_flops] =
-            [0, 1].map(|way| unit.flops(row_length)[way] * effort[way] * charged);
-        let [saved, scratch] = Room::measure(unit.as_ref(), capacity, dtype);
+        let (flops, [forward, backward]) =
+            (unit.flops(row_length, fast), effort.map(|it| it * charged));
+        let packed = [Kind::Frozen, Kind::Trained].map(|kind| {
+            let tensors = model.tensors(kind, index);
+            tensors.packed_in(0..tensors.elements) / BLOCK
+        });
+        let [saved, memo, scratch] = Room::measure(unit.as_ref(), capacity, dtype);
         UnitCost {
-            forward_flops,
-            backward_flops,
+            forward_flops: forward * flops.forward,
+            backward_flops: backward * flops.backward,
+            output_flops: forward * flops.output,
+            memo_flops: forward * flops.memo,
+            memo,
+            packed,
             frozen: bytes(Kind::Frozen, index),
             trained: bytes(Kind::Trained, index),
             gradients: unit.weights().trained.elements * DType::F32.size(),
@@ -55,15 +65,12 @@ pub(super) fn of(
     };
     let block = Block {
         weights: BLOCK * dtype.size(),
+        packed: fp8::RUN_BYTES / CHUNK_GRAIN,
         sum: BLOCK * DType::F32.size(),
-        sent: BLOCK * sent_type(model, dtype).size(),
-        state: hardware.format().state_bytes(BLOCK),
-        stored: BLOCK
-            * if hardware.storage.frozen_in_files {
-                model.config().stored_type.bitsize() / 8
-            } else {
-                dtype.size()
-            },
+        sent: BLOCK * sent_type(model).size(),
+        state: hardware.format(model).state_bytes(BLOCK),
+        stored: (hardware.storage.frozen_in_files)
+            .then(|| BLOCK * model.config().stored_type.bitsize() / 8),
     };
     Costs {
         units: units.collect(),

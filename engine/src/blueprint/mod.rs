@@ -10,9 +10,10 @@ mod traffic;
 use std::sync::Arc;
 
 use rpipe_devices::DType;
-use rpipe_offload::Home;
+use rpipe_offload::{Format, Home};
 use rpipe_schedules::{
-    Forecast, HostBuffer, Layout, Planner, Prefetch, Simulation, Span, TooSmall, Updates, Workload,
+    Clipping, Forecast, HostBuffer, Layout, Planner, Prefetch, Simulation, Span, TooSmall, Updates,
+    Workload,
 };
 
 use crate::{Error, Hardware, Model, Rates, Result, batch};
@@ -118,6 +119,13 @@ impl Blueprint {
         self.shape.typical().iter().sum::<usize>() as f64 / forecast.step_seconds
     }
 
+    /// The floating-point operations a second of large products on all the workers that it uses, if
+    /// they were timed.
+    pub fn matrix_rate(&self) -> Option<f64> {
+        let rates = self.hardware.rates.as_ref()?.matrix.as_ref()?;
+        Some(self.layout.used_workers().into_iter().map(|worker| rates[worker]).sum())
+    }
+
     /// Bytes on the worker that has most.
     pub fn device_bytes(&self) -> u64 {
         device_bytes(&self.layout)
@@ -143,7 +151,7 @@ impl Blueprint {
         let overhead = self.hardware.workers[0].nominal.overhead_tokens as f64;
         let typical = self.workload.typical.activation
             / self.model.config().hidden
-            / self.hardware.dtype.size();
+            / self.model.dtype().size();
         (tokens as f64 + overhead) / (typical as f64 + overhead)
     }
 
@@ -152,15 +160,23 @@ impl Blueprint {
         homes::homes(&self.hardware, &self.layout)
     }
 
+    /// How weights and their state are stored.
+    pub(crate) fn format(&self) -> Format {
+        self.hardware.format(&self.model)
+    }
+
     /// The type in which gradients cross the link.
     pub(crate) fn sent_type(&self) -> DType {
-        costs::sent_type(&self.model, self.hardware.dtype)
+        costs::sent_type(&self.model)
     }
 }
 
 impl Wanted<'_> {
     fn fit(self, hardware: &Hardware) -> std::result::Result<Fit, TooSmall> {
         let (Self { model, shape, updates }, machine) = (self, hardware.machine());
+        // Any gradient may overflow, and the step must then change nothing.
+        let clipping = if model.scales_loss() { Clipping::Global } else { updates.clipping };
+        let updates = Updates { clipping, ..updates };
         let (rows, ample) = (shape.typical(), hardware.workers[0].nominal.ample_tokens);
         let halvings = std::iter::successors(Some(ample), |tokens| Some(tokens / 2));
         let sizes = hardware.micro_batch_tokens.map_or_else(
@@ -182,7 +198,7 @@ impl Wanted<'_> {
             let workload = Workload {
                 micro_batches,
                 most_micro_batches,
-                typical: batch::payload(model.config(), hardware.dtype, each, each),
+                typical: batch::payload(model.config(), model.dtype(), each, each),
                 // No step has more micro-batches than rows, so larger rounds would only waste memory.
                 round_size: hardware.round_size.map(|size| size.min(rows.len())),
                 updates,

@@ -135,7 +135,8 @@ impl Wanted<'_> {
             wanted.fit(hardware).is_ok_and(|fit| wanted.has_disk_for(hardware, &fit.layout))
         };
         let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets: Targets::AllLinear };
-        let adapted = Model::new(self.model.config().clone(), Method::Lora(lora));
+        let adapted = Model::new(self.model.config().clone(), Method::Lora(lora))
+            .and_then(|adapted| adapted.in_precision(self.model.precision()));
         let steps = vec![vec![SHORT_ROW; self.shape.typical().len()]];
         let short = &StepShape { steps, longest_row: SHORT_ROW, ..*self.shape };
         let planned = Hardware { micro_batch_tokens: None, round_size: None, ..hardware.clone() };

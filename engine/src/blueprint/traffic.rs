@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rpipe_offload::SECTOR;
-use rpipe_schedules::{Action, Buffer, Clipping, Dispatcher, HostBuffer, Lane, Plan, Prefetch};
+use rpipe_schedules::{Action, Clipping, Dispatcher, Lane, Plan, Prefetch};
 
 use super::Blueprint;
 use crate::batch;
@@ -28,32 +28,27 @@ impl Blueprint {
         if !self.uses_disk {
             return Traffic::default();
         }
-        let (layout, block) = (&self.layout, self.layout.costs.block);
+        let layout = &self.layout.coarsened(MOST_CHUNKS);
         let bytes = |plan: Plan| {
             let mut bytes = [0.0; 2];
             for task in plan.tasks {
                 if let (Lane::Read(_) | Lane::Write(_), Action::Copy { from, to }) =
                     (task.id.lane, task.action)
                 {
-                    let is_frozen = matches!(from.buffer, Buffer::Disk(HostBuffer::Frozen { .. }));
-                    let moved = if is_frozen {
-                        to.bytes.len() / block.weights * block.stored
-                    } else {
-                        to.bytes.len()
-                    };
+                    let moved = layout.disk_bytes(&from);
                     bytes[usize::from(to.on_disk())] += moved.next_multiple_of(SECTOR) as f64;
                 }
             }
             bytes
         };
-        let mut dispatcher = Dispatcher::warm(layout.coarsened(MOST_CHUNKS), Prefetch::On);
+        let mut dispatcher = Dispatcher::warm(layout.clone(), Prefetch::On);
         let round_tasks = 6 * (MOST_CHUNKS + layout.partition.turns() * layout.round_size);
         let most = (MOST_TASKS / round_tasks).max(layout.workers()) * layout.round_size;
         let (mut sums, mut tasks, mut steps) = ([0.0; 2], 0, 0.0);
         for rows in &self.shape.steps {
             let payload = |group: &Range<usize>| {
                 let tokens = rows[group.clone()].iter().sum();
-                batch::payload(self.model.config(), self.hardware.dtype, tokens, tokens)
+                batch::payload(self.model.config(), self.model.dtype(), tokens, tokens)
             };
             let groups = batch::group(rows.iter().copied(), self.micro_batch_tokens);
             let passes =

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use rpipe_devices::cache::Entry;
-use rpipe_devices::{Device, HostArena, check, cpu};
+use rpipe_devices::{Device, HostArena, check, cpu, speed};
 use rpipe_offload::{AdamW, BLOCK, Chunk, GRAIN, Optimizer, Update};
 use rpipe_schedules::HostRates;
 use serde::Serialize;
@@ -24,6 +24,8 @@ const PATIENCE: Duration = Duration::from_millis(1500);
 const MOST_TURNS: usize = 50;
 /// Enough weights that their state is in no cache.
 const MOST_UPDATED: usize = 1 << 23;
+/// Enough bytes for the largest product that is timed.
+const MOST_MULTIPLIED: u64 = 1 << 28;
 /// Workers whose rates are this close are taken to be equal, as the rest is noise.
 const NOISE: f64 = 1.1;
 
@@ -33,15 +35,11 @@ impl Blueprint {
     pub fn calibrate(&self, devices: &[Arc<dyn Device>], folder: &Path) -> Result<Rates> {
         let (names, probe) = (Vec::from_iter(devices.iter().map(|d| d.name())), &Probe::new(self));
         let seconds: Vec<ByKind> = cached("passes", (&names, probe.describe()), || {
-            let timed = std::thread::scope(|scope| {
-                let threads =
-                    devices.iter().map(|device| scope.spawn(|| probe.time(device.as_ref())));
-                Vec::from_iter(Vec::from_iter(threads).into_iter().map(|thread| thread.join()))
-            });
-            timed
-                .into_iter()
-                .map(|it| it.map_err(|panic| Error::from_panic(panic.as_ref()))?)
-                .collect()
+            at_once(devices, |device| probe.time(device))
+        })?;
+        let (precision, room) = (self.model.precision(), self.device_bytes().min(MOST_MULTIPLIED));
+        let matrix = cached("matrix", (&names, precision, room.max(1).ilog2()), || {
+            at_once(devices, |device| speed::matrix_rate(device, precision, room))
         })?;
         let (links, together) = cached("links", &names, || self.time_links(devices))?;
 
@@ -64,7 +62,14 @@ impl Blueprint {
         });
         let (optimizer, [read, write]) = (self.time_optimizer()?, self.time_disk(folder));
         let host = HostRates { memory: together.max(optimizer), optimizer, read, write };
-        Ok(Rates { workers: workers.collect(), effort, host, are_timed: true })
+        Ok(Rates {
+            workers: workers.collect(),
+            effort,
+            fast_effort: 1.0,
+            matrix: Some(matrix),
+            host,
+            are_timed: true,
+        })
     }
 
     /// Each link's rate alone, and what all can take from the host's memory together.
@@ -83,7 +88,7 @@ impl Blueprint {
 
     /// The bytes a second that an update reads and writes.
     fn time_optimizer(&self) -> Result<f64> {
-        let (format, block) = (self.hardware.format(), self.layout.costs.block);
+        let (format, block) = (self.format(), self.layout.costs.block);
         // It takes no more RAM than the job will.
         let room = self.layout.ram_bytes() / block.updated() * BLOCK;
         let weights = GRAIN
@@ -93,7 +98,7 @@ impl Blueprint {
             let (optimizer, gradient) = (Optimizer::new(adam, format)?, &vec![1e-3; weights]);
             let buffer = |bytes| Ok(HostArena::new(bytes)?.take(bytes));
             let (values, state) =
-                (buffer(weights * format.dtype.size())?, buffer(format.state_bytes(weights))?);
+                (buffer(format.weight_bytes(weights, 0))?, buffer(format.state_bytes(weights))?);
             let [seconds] = median_of(|| {
                 let (start, update) = (
                     Instant::now(),
@@ -103,6 +108,7 @@ impl Blueprint {
                     state.write(|state| {
                         let chunk = Chunk {
                             weights,
+                            packed: 0,
                             previous: None,
                             state,
                             gradient,
@@ -128,6 +134,18 @@ impl Blueprint {
         let timed = self.uses_disk.then(|| cached("disk", rpipe_offload::disk_of(folder), measure));
         timed.and_then(Result::ok).unwrap_or([nominal_host().read, nominal_host().write])
     }
+}
+
+/// Times all `devices` at once, as they will share the host.
+fn at_once<T: Send>(
+    devices: &[Arc<dyn Device>],
+    time: impl Fn(&dyn Device) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let timed = std::thread::scope(|scope| {
+        let threads = devices.iter().map(|device| scope.spawn(|| time(device.as_ref())));
+        Vec::from_iter(Vec::from_iter(threads).into_iter().map(|thread| thread.join()))
+    });
+    timed.into_iter().map(|it| it.map_err(|panic| Error::from_panic(panic.as_ref()))?).collect()
 }
 
 /// The medians over some turns of `time`, after the first.

@@ -6,7 +6,7 @@ use rpipe_offload::BLOCK;
 
 use super::median_of;
 use crate::batch::{self, MicroBatch};
-use crate::unit::{Direction, Ops, Room, Unit};
+use crate::unit::{Direction, Goal, Ops, Room, Unit};
 use crate::{Blueprint, ByKind, Example, Model, ModelConfig, Result};
 
 /// The probe is cut down until it would take this long, at a worker's nominal rate, and fits all.
@@ -18,7 +18,6 @@ pub(super) struct Probe {
     model: Model,
     micro: MicroBatch,
     row_length: usize,
-    dtype: DType,
 }
 
 impl Probe {
@@ -28,12 +27,7 @@ impl Probe {
             let (input_ids, labels) = (&vec![0; row_length], &vec![Some(0); row_length]);
             let examples = vec![Example { input_ids, labels }; tokens / row_length];
             let micro = MicroBatch::pack(&examples, tokens).swap_remove(0);
-            Self {
-                model: model.with_config(config.clone()),
-                micro,
-                row_length,
-                dtype: hardware.dtype,
-            }
+            Self { model: model.with_config(config.clone()), micro, row_length }
         };
         let mut tokens = (shape.typical().iter().sum::<usize>() / workload.micro_batches).max(2);
         let mut config = model.config().one_layer();
@@ -44,7 +38,10 @@ impl Probe {
                 || Some(probe.bytes() as u64) > room
         };
         while is_too_much(probe(&config, tokens)) {
-            match config.halved() {
+            let suits = |halved: &ModelConfig| {
+                model.with_config(halved.clone()).in_precision(model.precision()).is_ok()
+            };
+            match config.halved().filter(suits) {
                 Some(halved) => config = halved,
                 None if tokens >= 2 * FEWEST_TOKENS => tokens /= 2,
                 None => break,
@@ -55,14 +52,18 @@ impl Probe {
 
     /// All that its times depend on, apart from the device.
     pub fn describe(&self) -> String {
-        let Self { model, micro, row_length, dtype } = self;
-        format!("{:?}", (model.config(), model.lora(), micro.tokens(), row_length, dtype))
+        let Self { model, micro, row_length } = self;
+        format!(
+            "{:?}",
+            (model.config(), model.lora(), micro.tokens(), row_length, model.precision())
+        )
     }
 
     pub fn flops(&self, overhead_tokens: usize) -> ByKind {
         let tokens = (self.micro.tokens() + overhead_tokens) as f64;
         std::array::from_fn(|at| {
-            self.model.units[at].flops(self.row_length as f64).map(|flops| flops * tokens)
+            let flops = self.model.units[at].flops(self.row_length as f64, 1.0);
+            [flops.forward * tokens, flops.backward * tokens]
         })
     }
 
@@ -79,7 +80,8 @@ impl Probe {
     /// Each unit's seconds, forward and backward. They take turns in one piece of memory.
     pub fn time(&self, device: &dyn Device) -> Result<ByKind> {
         let (config, tokens) = (self.model.config(), self.micro.tokens());
-        let described = batch::payload(config, self.dtype, tokens, self.micro.targets()).batch;
+        let described =
+            batch::payload(config, self.model.dtype(), tokens, self.micro.targets()).batch;
         let bytes = self.bytes();
         let (memory, batch) = (device.alloc(bytes)?, device.alloc(described)?);
         let description = HostArena::new(described)?.take(described);
@@ -111,11 +113,11 @@ impl Probe {
 
     /// A unit's frozen and trained weights, gradients, saved values, scratch, input and losses.
     fn carve(&self, unit: &dyn Unit, carver: &mut Carver) -> [Region; 7] {
-        let (weights, tokens, size) = (unit.weights(), self.micro.tokens(), self.dtype.size());
-        let [frozen, trained] = [weights.frozen.elements, weights.trained.elements];
-        let ([saved, scratch], wide) = (Room::measure(unit, tokens, self.dtype), DType::F32.size());
-        let input = tokens * self.model.config().hidden * size;
-        [frozen * size, trained * size, trained * wide, saved, scratch, input, tokens * wide]
+        let (weights, tokens, dtype) = (unit.weights(), self.micro.tokens(), self.model.dtype());
+        let [frozen, trained] = [&weights.frozen, &weights.trained].map(|it| it.bytes(dtype));
+        let ([saved, _, scratch], wide) = (Room::measure(unit, tokens, dtype), DType::F32.size());
+        let input = tokens * self.model.config().hidden * dtype.size();
+        [frozen, trained, weights.trained.elements * wide, saved, scratch, input, tokens * wide]
             .map(|bytes| carver.region(bytes))
     }
 
@@ -126,26 +128,33 @@ impl Probe {
         stream: &mut dyn Stream,
         [memory, batch]: [Region; 2],
     ) -> Result<[Event; 3]> {
-        let Self { model, micro, dtype, .. } = self;
+        let Self { model, micro, .. } = self;
         let [frozen, trained, gradients, saved, scratch, x, losses] =
             self.carve(unit, &mut Carver::new(memory));
         let mut ops = Ops {
             stream,
-            dtype: *dtype,
+            precision: model.precision(),
+            goal: Goal::Both,
+            has_memo: false,
             frozen,
             trained,
             gradients: Some(gradients),
             losses: Some(losses),
             batch: micro.view(batch, model.config().head_dim),
             micro,
-            loss_scale: 1.0,
+            target_weight: 1.0,
             random_key: 0,
         };
-        let (tokens, targets, dtype) = (micro.tokens(), micro.targets(), *dtype);
+        let (tokens, targets, dtype) = (micro.tokens(), micro.targets(), model.dtype());
         let (x, start) = (x.matrix(tokens, model.config().hidden, dtype), ops.stream.stamp()?);
         let [forward, backward] = [Unit::forward as Direction, Unit::backward].map(|direction| {
             let (saved, scratch) = (&mut Carver::new(saved), &mut Carver::new(scratch));
-            direction(unit, &mut ops, &mut Room { saved, scratch, tokens, targets, dtype }, x)?;
+            direction(
+                unit,
+                &mut ops,
+                &mut Room { saved, memo: None, scratch, tokens, targets, dtype },
+                x,
+            )?;
             ops.stream.stamp()
         });
         Ok([start, forward?, backward?])

@@ -7,24 +7,26 @@ use std::time::Instant;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rpipe_devices::{Event, Write};
 use rpipe_offload::{Queue, Update, clip_factor};
-use rpipe_schedules::{Action, Chunk, Kind, Lane, Span, Task};
+use rpipe_schedules::{Action, Chunk, Clipping, Kind, Lane, Span, Task};
 
 use super::Runner;
 use crate::batch::MicroBatch;
 use crate::state::State;
 use crate::step::Step;
 use crate::trace::Moment;
-use crate::{Blueprint, Error, Result};
+use crate::{Error, Result};
 
 /// One bad batch can be skipped. This many in a row mean that the run has diverged.
-const MOST_SKIPS: u32 = 5;
+const MOST_FAILURES: u32 = 5;
 
 pub(super) struct HostRunner {
     state: Arc<State>,
     /// Only lanes that may touch the disk have one.
     queue: Option<Queue>,
-    /// How many steps have had a gradient that is not finite: in a row, and in all.
-    skips: u32,
+    /// How many steps in a row have had a gradient that is not finite, for any other cause than
+    /// too high a loss scale.
+    failures: u32,
+    /// How many steps have been skipped.
     all_skips: u64,
 }
 
@@ -32,7 +34,7 @@ impl HostRunner {
     pub fn new(state: &Arc<State>, lane: Lane) -> Result<Self> {
         let needs_queue = !matches!(lane, Lane::Reduce | Lane::Update);
         let queue = needs_queue.then(|| state.disk.queue()).transpose()?;
-        Ok(Self { state: Arc::clone(state), queue, skips: 0, all_skips: 0 })
+        Ok(Self { state: Arc::clone(state), queue, failures: 0, all_skips: 0 })
     }
 
     fn run(&mut self, action: &Action, step: &Step) -> Result<()> {
@@ -67,12 +69,19 @@ impl HostRunner {
     }
 
     fn judge(&mut self, step: &Step) -> Result<()> {
-        self.skips = if step.totals().norm().is_finite() { 0 } else { self.skips + 1 };
-        self.all_skips += u64::from(self.skips > 0);
-        if self.skips < MOST_SKIPS {
+        let (state, overflowed) =
+            (&*self.state, !step.totals().squares.iter().sum::<f64>().is_finite());
+        step.totals().loss_scale = state.loss_scale(step)?;
+        // No scale can mend a forward pass.
+        let in_backward = overflowed && step.totals().loss.is_finite();
+        let settled = state.scales.as_ref().map(|scales| scales.settle(step.index, in_backward));
+        let is_curable = settled.transpose()? == Some(true);
+        self.failures = if overflowed && !is_curable { self.failures + 1 } else { 0 };
+        self.all_skips += u64::from(overflowed);
+        if self.failures < MOST_FAILURES {
             return Ok(());
         }
-        Err(diverged(step, &format!("as in the {} steps before it", MOST_SKIPS - 1)))
+        Err(diverged(state, step, &format!("as in the {} steps before it", MOST_FAILURES - 1)))
     }
 
     fn update(
@@ -85,15 +94,20 @@ impl HostRunner {
         to: &Span,
     ) -> Result<()> {
         let state = &*self.state;
-        let gradient_factor = match state.settings.max_grad_norm {
+        let gradient_factor = match state.clipping() {
+            Clipping::Global if step.norm().is_finite() => {
+                let clip = |max_norm| clip_factor(step.norm(), max_norm);
+                (f64::from(state.settings.max_grad_norm.map_or(1.0, clip)) / step.gain()) as f32
+            }
             // A skipped update still brings this copy of the weights up to date.
-            Some(_) if self.skips > 0 && from == to => return Ok(()),
-            Some(_) if self.skips > 0 => {
+            Clipping::Global if from == to => return Ok(()),
+            Clipping::Global => {
                 return state.read(from, |from| state.write(to, |to| to.copy_from_slice(from)))?;
             }
-            Some(max_norm) => clip_factor(step.totals().norm(), max_norm),
-            None if step.totals().squares[chunk.unit].is_finite() => 1.0,
-            None => return Err(diverged(step, "and only a run with clipping can skip a step")),
+            Clipping::Off if step.totals().squares[chunk.unit].is_finite() => 1.0,
+            Clipping::Off => {
+                return Err(diverged(state, step, "and only a run with clipping can skip a step"));
+            }
         };
         let number = step.index + 1 - self.all_skips;
         let update = Update { learning_rate: step.learning_rate, gradient_factor, number };
@@ -101,7 +115,8 @@ impl HostRunner {
         let tensors = &state.blueprint.model.tensors(Kind::Trained, chunk.unit).list;
         let matrices = tensors.iter().filter(|tensor| tensor.shape.len() > 1);
         let decayed: &Vec<_> = &matrices.map(|matrix| matrix.elements.clone()).collect();
-        let start = state.elements(Kind::Trained, chunk).start;
+        let (start, packed) =
+            (state.elements(Kind::Trained, chunk).start, state.packed(Kind::Trained, chunk));
         let apply = |previous: Option<&[u8]>| {
             state.read(sum, |sum| {
                 state.write(moments, |moments| {
@@ -109,6 +124,7 @@ impl HostRunner {
                         let gradient = cast_slice(sum);
                         let chunk = rpipe_offload::Chunk {
                             weights,
+                            packed,
                             previous,
                             state: moments,
                             gradient,
@@ -132,8 +148,8 @@ fn embed(
     batch: &Span,
     output: &Span,
 ) -> Result<()> {
-    let Blueprint { model, hardware, .. } = &*state.blueprint;
-    let (config, size) = (model.config(), hardware.dtype.size());
+    let model = &state.blueprint.model;
+    let (config, size) = (model.config(), model.dtype().size());
     state.write(batch, |bytes| micro.describe(&state.angles, config.head_dim, bytes))?;
     // A row may run from one chunk into the next.
     let (width, length) = (config.hidden * size, table[0].bytes.len());
@@ -183,8 +199,8 @@ fn embed_backward(
     gradients: &[Span],
     sum: &mut [f32],
 ) -> Result<()> {
-    let Blueprint { model, hardware, .. } = &*state.blueprint;
-    let (hidden, first, dtype) = (model.config().hidden, model.embedding_start(), hardware.dtype);
+    let model = &state.blueprint.model;
+    let (hidden, first, dtype) = (model.config().hidden, model.embedding_start(), model.dtype());
     let held = state.elements(Kind::Trained, chunk);
     // A tied table's sum starts with the head's share.
     if micros.start == 0 && !model.config().tied_head {
@@ -211,12 +227,13 @@ fn embed_backward(
     Ok(())
 }
 
-fn diverged(step: &Step, detail: &str) -> Error {
-    Error::Fault(format!(
-        "the gradient of step {} is not finite, {detail}; lower train.learning_rate, keep \
-         train.max_grad_norm above 0, and check the model's weights",
-        step.index + 1
-    ))
+fn diverged(state: &State, step: &Step, detail: &str) -> Error {
+    let cure = if state.scales.is_some() {
+        "the model's values may pass f16's limit of 65504, so set train.precision = \"bf16\", or lower train.learning_rate"
+    } else {
+        "lower train.learning_rate, keep train.max_grad_norm above 0, and check the model's weights"
+    };
+    Error::Fault(format!("the gradient of step {} is not finite, {detail}; {cure}", step.index + 1))
 }
 
 impl Runner<Step> for HostRunner {
@@ -228,7 +245,7 @@ impl Runner<Step> for HostRunner {
         let start = Instant::now();
         self.run(&task.action, step)?;
         if let Some(log) = &step.log {
-            log.add(task, [start, Instant::now()].map(Moment::Host));
+            log.add(task, &self.state.blueprint.layout, [start, Instant::now()].map(Moment::Host));
         }
         Ok(None)
     }

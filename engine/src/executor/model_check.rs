@@ -139,14 +139,14 @@ impl Case {
         let unit = UnitCost {
             forward_flops: 1.0,
             backward_flops: 2.0,
-            frozen: 0,
             trained: 2,
             gradients: 4,
             saved: 1,
             scratch: 1,
+            ..UnitCost::default()
         };
         let largest = Payload { activation: 1, batch: 1, losses: 1 };
-        let block = Block { weights: 1, sum: 2, sent: 1, state: 5, stored: 1 };
+        let block = Block { weights: 1, packed: 1, sum: 2, sent: 1, state: 5, stored: None };
         let costs = Costs { units: vec![unit; 3], embedding: Embedding::Tied, largest, block };
         let choose = |vram| {
             let host =

@@ -11,7 +11,7 @@ use super::Runner;
 use crate::state::State;
 use crate::step::Step;
 use crate::trace::Moment;
-use crate::unit::{Direction, Ops, Room, Unit};
+use crate::unit::{Direction, Goal, Ops, Room, Unit};
 use crate::{Blueprint, Error, Result};
 
 /// How long a piece of weights or gradients holds a link, at its nominal rate.
@@ -49,10 +49,12 @@ impl Bulk {
 /// A unit's share of its stage's buffers.
 struct Share<'a> {
     unit: &'a (dyn Unit + 'static),
+    goal: Goal,
     frozen: Region,
     trained: Region,
     gradients: Option<Region>,
     saved: Region,
+    memo: Option<Region>,
     scratch: Region,
 }
 
@@ -97,36 +99,47 @@ impl StreamRunner {
 
     fn pass(&mut self, step: &Step, pass: &Pass) -> Result<()> {
         let state = &*self.state;
-        let (config, dtype) = (state.blueprint.model.config(), state.blueprint.hardware.dtype);
+        let model = &state.blueprint.model;
+        let (config, dtype) = (model.config(), model.dtype());
         let micro = &step.micros[pass.micro];
         let activation = |span| -> Result<_> {
             Ok(state.region(span)?.matrix(micro.tokens(), config.hidden, dtype))
         };
         let batch = micro.view(state.region(&pass.batch)?, config.head_dim);
         let shares = shares(state, pass)?;
-        let losses = match &pass.work {
-            Work::Fused { losses, .. } => Some(state.region(losses)?),
-            _ => None,
+        let (losses, target_weight) = match &pass.work {
+            Work::Fused { losses, .. } => (
+                Some(state.region(losses)?),
+                state.loss_scale(step)?.unwrap_or(1.0 / step.targets as f32),
+            ),
+            _ => (None, 0.0),
         };
         let run = |stream: &mut dyn Stream, share: &Share, direction: Direction, x| {
             let Share { unit, frozen, trained, gradients, .. } = *share;
-            let loss_scale = 1.0 / step.targets as f32;
             let random_key = random::bits(state.settings.seed, step.index);
             let mut ops = Ops {
                 stream,
-                dtype,
+                precision: model.precision(),
+                goal: share.goal,
+                has_memo: share.memo.is_some() && matches!(pass.work, Work::Recompute { .. }),
                 frozen,
                 trained,
                 gradients,
                 losses,
                 batch,
                 micro,
-                loss_scale,
+                target_weight,
                 random_key,
             };
             let (saved, scratch) = (&mut Carver::new(share.saved), &mut Carver::new(share.scratch));
             let (tokens, targets) = (micro.tokens(), micro.targets());
-            direction(unit, &mut ops, &mut Room { saved, scratch, tokens, targets, dtype }, x)
+            let mut memo = share.memo.map(Carver::new);
+            direction(
+                unit,
+                &mut ops,
+                &mut Room { saved, memo: memo.as_mut(), scratch, tokens, targets, dtype },
+                x,
+            )
         };
 
         let stream = self.stream.as_mut();
@@ -163,6 +176,7 @@ fn shares<'a>(state: &'a State, pass: &Pass) -> Result<Vec<Share<'a>>> {
     let carver = |span| state.region(span).map(Carver::new);
     let (mut cached, mut frozen) = (carver(&pass.cached)?, carver(&pass.frozen)?);
     let (mut trained, mut saved) = (carver(&pass.trained)?, carver(&pass.saved)?);
+    let mut memos = carver(&pass.memos)?;
     let mut gradients = match &pass.work {
         Work::Backward { gradients, .. } | Work::Fused { gradients, .. } => {
             Some(carver(gradients)?)
@@ -175,6 +189,12 @@ fn shares<'a>(state: &'a State, pass: &Pass) -> Result<Vec<Share<'a>>> {
         let frozen = if layout.is_cached(worker, index) { &mut cached } else { &mut frozen };
         Share {
             unit: model.units[index].as_ref(),
+            goal: match pass.work {
+                Work::Forward { .. } => Goal::Output,
+                Work::Recompute { .. } if index + 1 == pass.units.end => Goal::Saved,
+                _ => Goal::Both,
+            },
+            memo: layout.remembered.contains(&index).then(|| memos.region(cost.memo)),
             frozen: frozen.region(cost.frozen),
             trained: trained.region(cost.trained),
             gradients: gradients.as_mut().map(|gradients| gradients.region(cost.gradients)),
@@ -210,7 +230,11 @@ impl Runner<Step> for StreamRunner {
         }
         let end = if start.is_some() { self.stream.stamp() } else { self.stream.record() }?;
         if let Some((log, start)) = step.log.as_ref().zip(start) {
-            log.add(task, [start, Arc::clone(&end)].map(Moment::Device));
+            log.add(
+                task,
+                &self.state.blueprint.layout,
+                [start, Arc::clone(&end)].map(Moment::Device),
+            );
         }
         Ok(Some(end))
     }

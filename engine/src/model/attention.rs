@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use rpipe_devices::Write::{Add, Set};
-use rpipe_devices::{DType, Matrix, Op, Region, Turn};
+use rpipe_devices::{DType, Matrix, Op, Precision, Region, Turn};
 
-use super::linear::{Linear, LinearBuffers};
+use super::linear::{Linear, LinearBuffers, Modules};
 use super::norm::Norm;
-use crate::unit::{Ops, Room, Unit, UnitWeights};
+use crate::unit::{Below, Flops, Goal, Ops, Room, Unit, UnitWeights};
 use crate::{Method, ModelConfig, Result};
 
 pub(super) struct Attention {
@@ -21,6 +21,7 @@ pub(super) struct Attention {
     columns: [Range<usize>; 3],
     head_dim: usize,
     window: Option<usize>,
+    below: Below,
 }
 
 struct Buffers {
@@ -30,6 +31,7 @@ struct Buffers {
     /// Queries and keys as attention sees them. Without head norms, they are rotated within `qkv`.
     rotated: Matrix,
     d_rotated: Matrix,
+    /// With `lse`, the memo.
     attended: Matrix,
     d_attended: Matrix,
     lse: Matrix,
@@ -42,7 +44,14 @@ struct Buffers {
 }
 
 impl Attention {
-    pub fn new(config: &ModelConfig, method: &Method, layer: &str, window: Option<usize>) -> Self {
+    pub fn new(
+        config: &ModelConfig,
+        method: &Method,
+        precision: Precision,
+        layer: &str,
+        window: Option<usize>,
+        below: Below,
+    ) -> Self {
         let ModelConfig { hidden, head_dim, qkv_bias, output_bias, .. } = *config;
         let (wide, narrow) = (config.heads * head_dim, config.kv_heads * head_dim);
         let columns = [0..wide, wide..wide + narrow, wide + narrow..wide + 2 * narrow];
@@ -53,22 +62,19 @@ impl Attention {
             .filter(|_| config.qk_norm)
             .map(|(name, cols)| (Norm::new(&mut weights, config, &named(name), head_dim), cols))
             .collect();
-        Self {
-            norm: Norm::new(&mut weights, config, &format!("{layer}.input_layernorm"), hidden),
-            qkv: Linear::new(&mut weights, method, &qkv, hidden, qkv_bias),
-            head_norms,
-            output: Linear::new(
-                &mut weights,
-                method,
-                &[(named("o_proj"), hidden)],
-                wide,
-                output_bias,
-            ),
-            weights,
-            columns,
-            head_dim,
-            window,
-        }
+        let norm = Norm::new(&mut weights, config, &format!("{layer}.input_layernorm"), hidden);
+        let modules = [
+            Modules { outputs: &qkv, inputs: hidden, has_bias: qkv_bias },
+            Modules { outputs: &[(named("o_proj"), hidden)], inputs: wide, has_bias: output_bias },
+        ];
+        let [qkv, output] = Linear::all(&mut weights, method, precision, modules);
+        Self { weights, norm, qkv, head_norms, output, columns, head_dim, window, below }
+    }
+
+    /// Whether anything reads the gradient of `output`'s input, and of `qkv`'s.
+    fn wanted(&self) -> [bool; 2] {
+        let input = self.below == Below::Trained;
+        [input || self.qkv.is_trained(), input]
     }
 
     fn buffers(&self, room: &mut Room) -> Buffers {
@@ -79,20 +85,21 @@ impl Attention {
         } else {
             (room.saved(qk), room.scratch(qk))
         };
+        let [first, second] = Linear::buffers([&self.qkv, &self.output], room);
         Buffers {
             input: room.saved(hidden),
             qkv,
             d_qkv,
             rotated,
             d_rotated,
-            attended: room.saved(wide),
+            attended: room.memo(room.tokens, wide, room.dtype),
             d_attended: room.scratch(wide),
-            lse: room.saved.matrix(wide / self.head_dim, room.tokens, DType::F32),
+            lse: room.memo(wide / self.head_dim, room.tokens, DType::F32),
             delta: room.scratch.matrix(wide / self.head_dim, room.tokens, DType::F32),
             normed: room.scratch(hidden),
             d_normed: room.scratch(hidden),
-            first: self.qkv.buffers(room),
-            second: self.output.buffers(room),
+            first,
+            second,
             norm: room.norm_scratch(wide / self.head_dim),
         }
     }
@@ -115,11 +122,21 @@ impl Unit for Attention {
         &self.weights
     }
 
-    fn flops(&self, row_length: f64) -> [f64; 2] {
+    fn flops(&self, row_length: f64, fast: f64) -> Flops {
         let seen = (row_length / 2.0).min(self.window.unwrap_or(usize::MAX) as f64);
         let product = 2.0 * seen * self.output.inputs() as f64;
-        let projections = |pass: usize| self.qkv.flops()[pass] + self.output.flops()[pass];
-        [projections(0) + 2.0 * product, projections(1) + 7.0 * product]
+        let [attended, input] = self.wanted();
+        let (first, second) = (self.qkv.flops(input, fast), self.output.flops(attended, fast));
+        // Going back, each of the two passes finds the scores again, and both take their gradient.
+        let [needed, repeated] =
+            [4.0, 3.0].map(|times| if attended { times * product } else { 0.0 });
+        Flops {
+            forward: first.forward + 2.0 * product + second.forward,
+            backward: first.backward + needed + repeated + second.backward,
+            output: second.output,
+            memo: 2.0 * product,
+            repeated,
+        }
     }
 
     fn reserve(&self, room: &mut Room) {
@@ -128,20 +145,30 @@ impl Unit for Attention {
 
     fn forward(&self, ops: &mut Ops, room: &mut Room, x: Matrix) -> Result<()> {
         let b = self.buffers(room);
-        ops.run(Op::Copy { out: b.input, x })?;
+        if ops.goal != Goal::Output {
+            ops.run(Op::Copy { out: b.input, x })?;
+        }
         self.norm.forward(ops, b.normed, x)?;
         self.qkv.forward(ops, b.first, b.qkv, Set, b.normed)?;
         for (norm, cols) in &self.head_norms {
             norm.forward(ops, b.rotated.col_range(cols.clone()), b.qkv.col_range(cols.clone()))?;
         }
         ops.run(Op::Rope { x: b.rotated, angles: ops.batch.angles, turn: Turn::Forward })?;
-        ops.run(Op::Attention(self.operands(ops, &b)))?;
-        self.output.forward(ops, b.second, x, Add, b.attended)
+        if !ops.has_memo {
+            ops.run(Op::Attention(self.operands(ops, &b)))?;
+        }
+        match ops.goal {
+            Goal::Saved => self.output.save(ops, b.second, b.attended),
+            _ => self.output.forward(ops, b.second, x, Add, b.attended),
+        }
     }
 
     fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()> {
-        let b = self.buffers(room);
-        self.output.backward(ops, b.second, b.d_attended, dx, b.attended)?;
+        let (b, [attended, input]) = (self.buffers(room), self.wanted());
+        self.output.backward(ops, b.second, attended.then_some(b.d_attended), dx, b.attended)?;
+        if !attended {
+            return Ok(());
+        }
         let (forward, [dq, dk, dv]) = (self.operands(ops, &b), self.split(b.d_rotated, b.d_qkv));
         ops.run(Op::AttentionBackward {
             forward,
@@ -156,10 +183,10 @@ impl Unit for Attention {
             let [dx, dy, x] = [b.d_qkv, b.d_rotated, b.qkv].map(|m| m.col_range(cols.clone()));
             norm.backward(ops, b.norm, dx, Set, dy, x)?;
         }
-        if self.qkv.reads_input() {
+        if self.qkv.is_trained() {
             self.norm.forward(ops, b.normed, b.input)?;
         }
-        self.qkv.backward(ops, b.first, b.d_normed, b.d_qkv, b.normed)?;
-        self.norm.backward(ops, b.norm, dx, Add, b.d_normed, b.input)
+        self.qkv.backward(ops, b.first, input.then_some(b.d_normed), b.d_qkv, b.normed)?;
+        if input { self.norm.backward(ops, b.norm, dx, Add, b.d_normed, b.input) } else { Ok(()) }
     }
 }

@@ -5,7 +5,7 @@ use rpipe_devices::{Matrix, Op, Region};
 
 use super::norm::Norm;
 use crate::tensors::Place;
-use crate::unit::{Ops, Room, Unit, UnitWeights};
+use crate::unit::{Flops, Ops, Room, Unit, UnitWeights};
 use crate::{Method, ModelConfig, Result};
 
 /// Targets whose logits exist at once: enough that reading the head's weights is a small cost.
@@ -55,8 +55,10 @@ impl Unit for Head {
         &self.weights
     }
 
-    fn flops(&self, _: f64) -> [f64; 2] {
-        self.weight.flops()
+    fn flops(&self, _: f64, _: f64) -> Flops {
+        let forward = self.weight.flops();
+        let backward = if self.weight.trained { 2.0 * forward } else { forward };
+        Flops { forward, backward, ..Flops::default() }
     }
 
     fn reserve(&self, room: &mut Room) {
@@ -76,7 +78,7 @@ impl Unit for Head {
                 [b.spare, b.d_normed, ops.batch.labels, ops.losses()?]
                     .map(|m| m.row_range(rows.clone()));
             ops.product(logits, Set, 1.0, normed, weight.t())?;
-            ops.run(Op::CrossEntropy { logits, labels, losses, scale: ops.loss_scale })?;
+            ops.run(Op::CrossEntropy { logits, labels, losses, scale: ops.target_weight })?;
             ops.product(d_normed, Set, 1.0, logits, weight)?;
             if self.weight.trained {
                 ops.product(ops.gradient(self.weight)?, Add, 1.0, logits.t(), normed)?;

@@ -3,15 +3,16 @@
 use std::ops::Range;
 
 use rpipe_devices::Write::{Add, Set};
-use rpipe_devices::{Matrix, Op, Write, random};
+use rpipe_devices::{Matrix, Op, Precision, Region, Write, random};
 
+use super::projection::Projection;
 use crate::tensors::Place;
-use crate::unit::{Ops, Room, UnitWeights};
+use crate::unit::{Flops, Ops, Room, UnitWeights};
 use crate::{Method, Result, lora};
 
 pub(super) struct Linear {
-    /// `[outputs, inputs]`: every projection's weight, stacked.
-    weight: Place,
+    /// Every projection's weight, stacked.
+    weight: Projection,
     bias: Option<Place>,
     /// `[adapters · rank, inputs]`: every adapter's A, stacked.
     down: Place,
@@ -37,21 +38,45 @@ pub(super) struct LinearBuffers {
     d_low: Matrix,
     /// `[tokens, inputs]`, with dropout.
     spare: Matrix,
+    factors: Region,
+}
+
+/// Some projections of one input.
+pub(super) struct Modules<'a> {
+    /// Each one's name, and its number of outputs.
+    pub outputs: &'a [(String, usize)],
+    pub inputs: usize,
+    pub has_bias: bool,
+}
+
+impl Modules<'_> {
+    fn tensors(&self, kind: &str) -> impl Iterator<Item = (String, usize)> {
+        self.outputs.iter().map(move |(name, size)| (format!("{name}.{kind}"), *size))
+    }
 }
 
 impl Linear {
-    /// `modules` are the projections' names, each with its number of outputs.
-    pub fn new(
+    /// All of a unit's, after its norms: whatever has 16 bits must come before what is packed.
+    pub fn all<const N: usize>(
         weights: &mut UnitWeights,
         method: &Method,
-        modules: &[(String, usize)],
-        inputs: usize,
-        has_bias: bool,
+        precision: Precision,
+        all: [Modules; N],
+    ) -> [Self; N] {
+        let biased =
+            all.map(|it| (it.has_bias.then(|| weights.base().row(it.tensors("bias"))), it));
+        biased.map(|(bias, modules)| Self::new(weights, method, precision, &modules, bias))
+    }
+
+    fn new(
+        weights: &mut UnitWeights,
+        method: &Method,
+        precision: Precision,
+        modules: &Modules,
+        bias: Option<Place>,
     ) -> Self {
-        let named =
-            |kind| modules.iter().map(move |(name, size)| (format!("{name}.{kind}"), *size));
         let (mut adapters, mut downs, mut end) = (Vec::new(), Vec::new(), 0);
-        for (module, size) in modules {
+        for (module, size) in modules.outputs {
             end += size;
             if let Some(lora) = method.lora().filter(|lora| lora.targets.include(module)) {
                 let [a, b] = lora::tensor_names(module);
@@ -67,9 +92,14 @@ impl Linear {
             }
         }
         Self {
-            weight: weights.base().stack(named("weight"), inputs),
-            bias: has_bias.then(|| weights.base().row(named("bias"))),
-            down: weights.trained.stack(downs, inputs),
+            down: method
+                .lora()
+                .map_or(Place::default(), |_| weights.trained.stack(downs, modules.inputs)),
+            weight: Projection(match precision {
+                Precision::Fp8 => weights.base().pack(modules.tensors("weight"), modules.inputs),
+                _ => weights.base().stack(modules.tensors("weight"), modules.inputs),
+            }),
+            bias,
             adapters,
             scale: method.lora().map_or(0.0, |lora| lora.alpha / lora.rank as f64) as f32,
             dropout: method.lora().map_or(0.0, |lora| lora.dropout) as f32,
@@ -77,37 +107,49 @@ impl Linear {
     }
 
     pub fn inputs(&self) -> usize {
-        self.weight.cols
+        self.weight.0.cols
     }
 
     pub fn outputs(&self) -> usize {
-        self.weight.rows
+        self.weight.0.rows
     }
 
-    /// Whether the backward pass reads the input.
-    pub fn reads_input(&self) -> bool {
-        self.weight.trained || self.is_adapted()
+    /// Whether any of its weights has a gradient, for which the backward pass reads the input.
+    pub fn is_trained(&self) -> bool {
+        self.weight.0.trained || self.is_adapted()
     }
 
-    fn is_adapted(&self) -> bool {
+    pub fn is_adapted(&self) -> bool {
         !self.adapters.is_empty()
     }
 
-    /// For one token, forward and backward.
-    pub fn flops(&self) -> [f64; 2] {
-        let ups = self.adapters.iter().map(|adapter| adapter.up);
-        let places = ups.chain([self.weight, self.down]);
-        places.map(Place::flops).fold([0.0; 2], |sum, flops| [sum[0] + flops[0], sum[1] + flops[1]])
+    /// For one token. Only [`Linear::save`] is no part of the output's.
+    pub fn flops(&self, with_dx: bool, fast: f64) -> Flops {
+        let (weight, down) = (fast * self.weight.0.flops(), self.down.flops());
+        let ups: f64 = self.adapters.iter().map(|adapter| adapter.up.flops()).sum();
+        let own = match self.weight.0 {
+            Place { trained: false, .. } => 0.0,
+            place if place.is_packed() => weight,
+            place => place.flops(),
+        };
+        let dx = if with_dx { weight + down } else { 0.0 };
+        let (forward, backward) = (weight + down + ups, own + 2.0 * ups + down + dx);
+        Flops { forward, backward, output: weight + ups, ..Flops::default() }
     }
 
-    pub fn buffers(&self, room: &mut Room) -> LinearBuffers {
-        let spare = if self.is_adapted() && self.dropout > 0.0 { self.inputs() } else { 0 };
-        let ranks = self.down.rows;
-        LinearBuffers {
-            low: room.saved(ranks),
-            d_low: room.scratch(ranks),
-            spare: room.scratch(spare),
-        }
+    /// A unit's projections run one after another, so they share the room for their factors.
+    pub fn buffers<const N: usize>(all: [&Self; N], room: &mut Room) -> [LinearBuffers; N] {
+        let bytes = all.iter().map(|linear| linear.weight.scratch_bytes(room.tokens)).max();
+        let factors = room.scratch.region(bytes.unwrap_or(0));
+        all.map(|linear| {
+            let has_masks = linear.is_adapted() && linear.dropout > 0.0;
+            LinearBuffers {
+                low: room.saved(linear.down.rows),
+                d_low: room.scratch(linear.down.rows),
+                spare: room.scratch(if has_masks { linear.inputs() } else { 0 }),
+                factors,
+            }
+        })
     }
 
     /// `y (+)= x·Wᵀ + bias + scale · dropout(x)·Aᵀ·Bᵀ`.
@@ -119,15 +161,11 @@ impl Linear {
         write: Write,
         x: Matrix,
     ) -> Result<()> {
-        ops.product(y, write, 1.0, x, ops.weight(self.weight).t())?;
+        self.weight.forward(ops, b.factors, y, write, x)?;
         if let Some(bias) = self.bias {
             ops.run(Op::AddBias { x: y, bias: ops.weight(bias) })?;
         }
-        for (ranks, masked) in self.inputs_of_a() {
-            let x = self.masked(ops, masked, b.spare, x)?;
-            let down = ops.weight(self.down).row_range(ranks.clone());
-            ops.product(b.low.col_range(ranks), Set, 1.0, x, down.t())?;
-        }
+        self.save(ops, b, x)?;
         for LowRank { up, outputs, ranks, .. } in &self.adapters {
             let (y, low) = (y.col_range(outputs.clone()), b.low.col_range(ranks.clone()));
             ops.product(y, Add, self.scale, low, ops.weight(*up).t())?;
@@ -135,12 +173,22 @@ impl Linear {
         Ok(())
     }
 
-    /// Sets `dx`, and adds to the gradients of what is trained.
+    /// The part of the forward pass that the backward pass reads.
+    pub fn save(&self, ops: &mut Ops, b: LinearBuffers, x: Matrix) -> Result<()> {
+        for (ranks, masked) in self.inputs_of_a() {
+            let x = self.masked(ops, masked, b.spare, x)?;
+            let down = ops.weight(self.down).row_range(ranks.clone());
+            ops.product(b.low.col_range(ranks), Set, 1.0, x, down.t())?;
+        }
+        Ok(())
+    }
+
+    /// Sets `dx` if that is wanted, and adds to the gradients of what is trained.
     pub fn backward(
         &self,
         ops: &mut Ops,
         b: LinearBuffers,
-        dx: Matrix,
+        dx: Option<Matrix>,
         dy: Matrix,
         x: Matrix,
     ) -> Result<()> {
@@ -149,17 +197,15 @@ impl Linear {
             ops.product(ops.gradient(*up)?, Add, self.scale, dy.t(), low)?;
             ops.product(b.d_low.col_range(ranks.clone()), Set, self.scale, dy, ops.weight(*up))?;
         }
-        if self.weight.trained {
-            ops.product(ops.gradient(self.weight)?, Add, 1.0, dy.t(), x)?;
-        }
         if let Some(bias) = self.bias.filter(|bias| bias.trained) {
             ops.run(Op::SumRows { out: ops.gradient(bias)?, x: dy })?;
         }
-        ops.product(dx, Set, 1.0, dy, ops.weight(self.weight))?;
+        self.weight.backward(ops, b.factors, dx, dy, x)?;
         for (ranks, masked) in self.inputs_of_a() {
             let d_low = b.d_low.col_range(ranks.clone());
             let x = self.masked(ops, masked, b.spare, x)?;
             ops.product(ops.gradient(self.down)?.row_range(ranks.clone()), Add, 1.0, d_low.t(), x)?;
+            let Some(dx) = dx else { continue };
             let down = ops.weight(self.down).row_range(ranks);
             if let Some(adapter) = masked {
                 ops.product(b.spare, Set, 1.0, d_low, down)?;

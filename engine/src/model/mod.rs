@@ -6,16 +6,17 @@ mod head;
 mod linear;
 mod mlp;
 mod norm;
+mod projection;
 mod rope;
 
 use std::collections::BTreeSet;
 
-use rpipe_devices::{DType, Needs};
+use rpipe_devices::{DType, Needs, Precision, fp8};
 use rpipe_schedules::Kind;
 
 use crate::tensors::{Tensor, Tensors};
-use crate::unit::{Unit, UnitWeights};
-use crate::{Adapter, Error, Lora, Method, Result, Targets, Weights, lora};
+use crate::unit::{Below, Flops, Unit, UnitWeights};
+use crate::{Adapter, Error, Lora, Method, Result, StepShape, Targets, Weights, lora};
 pub use config::ModelConfig;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -25,35 +26,70 @@ pub(crate) const HEAD: &str = "lm_head.weight";
 pub struct Model {
     config: ModelConfig,
     method: Method,
+    precision: Precision,
     pub(crate) units: Vec<Box<dyn Unit>>,
     /// The embedding, unless it is a trained head.
     own_embedding: UnitWeights,
 }
 
 impl Model {
-    /// Refuses a target that matches no projection.
+    /// In f32. Refuses a target that matches no projection.
     pub fn new(config: ModelConfig, method: Method) -> Result<Self> {
-        Self::assemble(config, method).checked()
+        Self::assemble(config, method, Precision::F32).checked()
+    }
+
+    /// The same in another precision, unless its widths do not suit that.
+    pub fn in_precision(self, precision: Precision) -> Result<Self> {
+        let ModelConfig { hidden, inner, heads, kv_heads, head_dim, .. } = self.config;
+        let widths = [hidden, inner, heads * head_dim, (heads + 2 * kv_heads) * head_dim];
+        match widths.into_iter().find(|width| !width.is_multiple_of(fp8::MULTIPLE)) {
+            Some(width) if precision == Precision::Fp8 => Err(Error::setup(
+                format!(
+                    "the model has a projection {width} wide, and fp8 needs multiples of {}",
+                    fp8::MULTIPLE
+                ),
+                "set train.precision = \"bf16\"",
+            )),
+            _ => Ok(Self::assemble(self.config, self.method, precision)),
+        }
     }
 
     /// Another architecture, trained in the same way.
     pub(crate) fn with_config(&self, config: ModelConfig) -> Self {
-        Self::assemble(config, self.method.clone())
+        Self::assemble(config, self.method.clone(), self.precision)
     }
 
-    fn assemble(config: ModelConfig, method: Method) -> Self {
+    fn assemble(config: ModelConfig, method: Method, precision: Precision) -> Self {
         let mut units: Vec<Box<dyn Unit>> = Vec::new();
+        let below = |units: &[Box<dyn Unit>]| {
+            let is_trained = |unit: &dyn Unit| unit.weights().trained.elements > 0;
+            let any = method.lora().is_none() || units.iter().any(|it| is_trained(it.as_ref()));
+            if any { Below::Trained } else { Below::Frozen }
+        };
         for (layer, &window) in config.windows.iter().enumerate() {
             let prefix = format!("model.layers.{layer}");
-            units.push(Box::new(attention::Attention::new(&config, &method, &prefix, window)));
-            units.push(Box::new(mlp::Mlp::new(&config, &method, &prefix)));
+            units.push(Box::new(attention::Attention::new(
+                &config,
+                &method,
+                precision,
+                &prefix,
+                window,
+                below(&units),
+            )));
+            units.push(Box::new(mlp::Mlp::new(
+                &config,
+                &method,
+                precision,
+                &prefix,
+                below(&units),
+            )));
         }
         units.push(Box::new(head::Head::new(&config, &method)));
         let mut own_embedding = UnitWeights::new(&method);
         if method.lora().is_some() || !config.tied_head {
             own_embedding.base().stack([(EMBEDDING.into(), config.vocabulary)], config.hidden);
         }
-        Self { config, method, units, own_embedding }
+        Self { config, method, precision, units, own_embedding }
     }
 
     fn checked(self) -> Result<Self> {
@@ -80,14 +116,43 @@ impl Model {
         self.method.lora()
     }
 
-    /// What a device must be able to do, to run it in `dtype`.
-    pub fn needs(&self, dtype: DType) -> Needs {
-        let precision = if dtype == DType::F32 {
-            rpipe_devices::Precision::F32
-        } else {
-            rpipe_devices::Precision::Bf16
-        };
-        Needs { precision, head_dim: self.config.head_dim }
+    /// Its number formats.
+    pub fn precision(&self) -> Precision {
+        self.precision
+    }
+
+    /// The type of its activations, and of the weights that are not packed.
+    pub fn dtype(&self) -> DType {
+        self.precision.dtype()
+    }
+
+    /// Whether its gradients have so little range that the loss must be scaled.
+    pub(crate) fn scales_loss(&self) -> bool {
+        self.precision == Precision::F16
+    }
+
+    /// What a device must be able to do, to run it.
+    pub fn needs(&self) -> Needs {
+        Needs { precision: self.precision, head_dim: self.config.head_dim }
+    }
+
+    /// The arithmetic that rows of these lengths need, with so many targets. What is recomputed does
+    /// not count.
+    pub(crate) fn flops(&self, rows: &[usize], targets: usize) -> f64 {
+        let (tokens, row_length) = (rows.iter().sum::<usize>(), StepShape::mean_length(rows));
+        let each = self.units.iter().enumerate().map(|(index, unit)| {
+            let Flops { forward, backward, repeated, .. } = unit.flops(row_length, 1.0);
+            let count = if index + 1 == self.units.len() { targets } else { tokens };
+            count as f64 * (forward + backward - repeated)
+        });
+        each.sum()
+    }
+
+    /// The bytes of the frozen weights that the host holds.
+    pub fn frozen_bytes(&self) -> usize {
+        (0..=self.units.len())
+            .map(|unit| self.tensors(Kind::Frozen, unit).bytes(self.dtype()))
+            .sum()
     }
 
     /// How many frozen weights the host holds, the embedding's included.

@@ -5,8 +5,8 @@ use rpipe_offload::{BLOCK, Queue};
 use rpipe_schedules::{Chunk, HostBuffer, Kind};
 
 use super::State;
+use crate::Result;
 use crate::export::{Exported, Values};
-use crate::{Blueprint, Result};
 
 /// No update may be under way while this lives.
 pub(crate) struct Master<'a> {
@@ -37,7 +37,7 @@ impl<'a> Master<'a> {
 
     fn load(&mut self, chunk: Chunk) -> Result<()> {
         let Self { run, queue, copy, weights, state, values, .. } = self;
-        let Blueprint { hardware, layout, .. } = &*run.blueprint;
+        let layout = &run.blueprint.layout;
         let homes = [HostBuffer::Trained { chunk, copy: *copy }, HostBuffer::State { chunk }];
         let [of_weights, of_state] = homes.map(|buffer| layout.home(buffer));
         weights.write(|weights| run.take(queue, &of_weights, weights))?;
@@ -45,7 +45,7 @@ impl<'a> Master<'a> {
         values.resize(run.elements(Kind::Trained, chunk).len(), 0.0);
         weights.read(|weights| {
             state.read(|state| {
-                hardware.format().master(
+                run.blueprint.format().master(
                     &weights[of_weights.bytes],
                     &state[of_state.bytes],
                     values,

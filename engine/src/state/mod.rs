@@ -6,13 +6,18 @@ mod start;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rpipe_devices::{Device, HostArena, Region};
+use rpipe_devices::{DType, Device, HostArena, Region};
 use rpipe_offload::{BLOCK, Disk, DiskFile, Extent, Notice, Optimizer, Queue, SECTOR, Tiers};
-use rpipe_schedules::{Buffer, Chunk, DeviceBuffer, HostBuffer, Kind, Span};
+use rpipe_schedules::{Buffer, Chunk, Clipping, DeviceBuffer, HostBuffer, Kind, Span};
 
+use crate::loss_scale::LossScale;
 use crate::source::Source;
+use crate::step::Step;
 use crate::{Adapter, Blueprint, Error, Result, Settings, Weights};
 pub(crate) use master::Master;
+
+/// Frozen weights that are read at a time to be packed: 2 MiB in f32.
+const PACKED_AT_ONCE: usize = 1 << 19;
 
 pub(crate) struct State {
     pub blueprint: Arc<Blueprint>,
@@ -21,6 +26,8 @@ pub(crate) struct State {
     /// RoPE's cosines and sines, by position.
     pub angles: Vec<f32>,
     pub optimizer: Optimizer,
+    /// Only in f16.
+    pub scales: Option<LossScale>,
     pub disk: Disk,
     pub source: Source,
     tiers: Tiers<DeviceBuffer, HostBuffer>,
@@ -45,7 +52,8 @@ impl State {
         let state = Self {
             tiers: Tiers::new(&devices, &on_each, blueprint.homes().into_iter(), scratch)?,
             angles: model.config().rope.angles(*capacity),
-            optimizer: Optimizer::new(settings.adam, hardware.format())?,
+            optimizer: Optimizer::new(settings.adam, blueprint.format())?,
+            scales: model.scales_loss().then(|| LossScale::new(layout.update.copies())),
             blueprint,
             settings,
             devices,
@@ -68,6 +76,20 @@ impl State {
     /// A chunk's elements in its unit.
     pub fn elements(&self, kind: Kind, chunk: Chunk) -> Range<usize> {
         self.blueprint.layout.extent(kind, chunk, BLOCK)
+    }
+
+    /// How many of those are packed.
+    pub fn packed(&self, kind: Kind, chunk: Chunk) -> usize {
+        self.blueprint.model.tensors(kind, chunk.unit).packed_in(self.elements(kind, chunk))
+    }
+
+    /// Whether updates wait for the whole gradient's norm: to clip it, or to see that it is finite.
+    pub fn clipping(&self) -> Clipping {
+        self.scales.as_ref().map_or(Clipping::to(self.settings.max_grad_norm), |_| Clipping::Global)
+    }
+
+    pub fn loss_scale(&self, step: &Step) -> Result<Option<f32>> {
+        self.scales.as_ref().map(|scales| scales.of(step.index)).transpose()
     }
 
     pub fn region(&self, span: &Span) -> Result<Region> {
@@ -97,9 +119,12 @@ impl State {
 
     /// Fills the front of `out`, which is whole aligned sectors, with the front of a buffer.
     pub fn take(&self, queue: &mut Queue, from: &Span, out: &mut [u8]) -> Result<()> {
-        match self.scratch(from) {
-            Some((file, at)) => queue.read(file, at, &mut out[..sectors(from)]),
-            None => self.gather(queue, &[(from.clone(), 0)], out),
+        match (self.scratch(from), from.buffer) {
+            (Some((file, at)), _) => queue.read(file, at, &mut out[..sectors(from)]),
+            (None, Buffer::Disk(HostBuffer::Frozen { chunk })) => {
+                self.read_frozen(queue, chunk, out)
+            }
+            (None, _) => self.gather(queue, &[(from.clone(), 0)], out),
         }
     }
 
@@ -111,9 +136,37 @@ impl State {
         }
     }
 
-    /// Copies any spans of the host's, wherever they live, each to its byte of `out`.
+    /// Fills the front of `out` with a frozen chunk, from the model's own weights.
+    fn read_frozen(&self, queue: &mut Queue, chunk: Chunk, mut out: &mut [u8]) -> Result<()> {
+        let (model, format) = (&self.blueprint.model, self.blueprint.format());
+        let (tensors, all) =
+            (model.tensors(Kind::Frozen, chunk.unit), self.elements(Kind::Frozen, chunk));
+        if self.packed(Kind::Frozen, chunk) == 0 {
+            return self.source.read(
+                queue,
+                &Vec::from_iter(tensors.pieces(all, 0)),
+                out,
+                model.dtype(),
+            );
+        }
+        let mut spare = vec![0.0; all.len().min(PACKED_AT_ONCE)];
+        for start in all.clone().step_by(PACKED_AT_ONCE) {
+            let elements = start..all.end.min(start + PACKED_AT_ONCE);
+            let (values, packed) =
+                (&mut spare[..elements.len()], tensors.packed_in(elements.clone()));
+            values.fill(0.0);
+            let pieces = Vec::from_iter(tensors.pieces(elements, 0));
+            self.source.read(queue, &pieces, bytemuck::cast_slice_mut(values), DType::F32)?;
+            let (own, later) = out.split_at_mut(format.weight_bytes(values.len(), packed));
+            format.encode(values, packed, own);
+            out = later;
+        }
+        Ok(())
+    }
+
+    /// Copies spans of the host's that are not packed, wherever they live, each to its byte of `out`.
     pub fn gather(&self, queue: &mut Queue, spans: &[(Span, usize)], out: &mut [u8]) -> Result<()> {
-        let Blueprint { model, hardware, .. } = &*self.blueprint;
+        let model = &self.blueprint.model;
         let (mut extents, mut places, mut pieces) = (Vec::new(), Vec::new(), Vec::new());
         for (span, at) in spans {
             if let Some((file, offset)) = self.scratch(span) {
@@ -121,7 +174,7 @@ impl State {
                 places.push(at);
             } else if let Buffer::Disk(HostBuffer::Frozen { chunk }) = span.buffer {
                 let (first, size) =
-                    (self.elements(Kind::Frozen, chunk).start, hardware.dtype.size());
+                    (self.elements(Kind::Frozen, chunk).start, model.dtype().size());
                 let elements = first + span.bytes.start / size..first + span.bytes.end / size;
                 pieces.extend(model.tensors(Kind::Frozen, chunk.unit).pieces(elements, at / size));
             } else {
@@ -136,7 +189,7 @@ impl State {
         if pieces.is_empty() {
             return Ok(());
         }
-        self.source.read(queue, &pieces, out, hardware.dtype)
+        self.source.read(queue, &pieces, out, model.dtype())
     }
 
     /// Aligned room for the largest chunk of a kind, where a block takes `size` bytes.

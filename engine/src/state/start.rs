@@ -14,7 +14,7 @@ impl State {
     pub(super) fn fill(&self, start: Option<&Adapter>) -> Result<()> {
         let queue = &mut self.disk.queue()?;
         self.fill_frozen(queue)?;
-        let Blueprint { hardware, layout, .. } = &*self.blueprint;
+        let (layout, format) = (&self.blueprint.layout, self.blueprint.format());
         let block = layout.costs.block;
         let [master, weights, state] =
             [block.sum, block.weights, block.state].map(|size| self.spare(Kind::Trained, size));
@@ -24,11 +24,12 @@ impl State {
             master.write(|master| {
                 let master = cast_slice_mut(&mut master[..bytes(block.sum)]);
                 self.first_values(queue, chunk, start, master)?;
-                let (of_weights, of_state) = (..bytes(block.weights), ..bytes(block.state));
+                let (of_weights, of_state) =
+                    (..layout.weights_extent(Kind::Trained, chunk).len(), ..bytes(block.state));
                 weights.write(|weights| {
                     state.write(|state| {
                         let (weights, state) = (&mut weights[of_weights], &mut state[of_state]);
-                        hardware.format().start(master, weights, state);
+                        format.start(master, self.packed(Kind::Trained, chunk), weights, state);
                     })
                 });
                 Ok(())
@@ -45,19 +46,15 @@ impl State {
 
     /// Frozen weights that live on disk stay in the checkpoint's files, if there are any.
     fn fill_frozen(&self, queue: &mut Queue) -> Result<()> {
-        let Blueprint { model, hardware, layout, .. } = &*self.blueprint;
+        let Blueprint { hardware, layout, .. } = &*self.blueprint;
         let spare = self.spare(Kind::Frozen, layout.costs.block.weights)?;
         for chunk in layout.all_chunks(Kind::Frozen) {
-            let (home, tensors) = (
-                layout.home(HostBuffer::Frozen { chunk }),
-                model.tensors(Kind::Frozen, chunk.unit),
-            );
-            let pieces: Vec<_> = tensors.pieces(self.elements(Kind::Frozen, chunk), 0).collect();
+            let home = layout.home(HostBuffer::Frozen { chunk });
             if !home.on_disk() {
-                self.write(&home, |out| self.source.read(queue, &pieces, out, hardware.dtype))??;
+                self.write(&home, |out| self.read_frozen(queue, chunk, out))??;
             } else if !hardware.storage.frozen_in_files {
                 spare.write(|out| {
-                    self.source.read(queue, &pieces, out, hardware.dtype)?;
+                    self.read_frozen(queue, chunk, out)?;
                     self.put(queue, out, &home)
                 })?;
             }

@@ -2,9 +2,10 @@
 
 use std::num::NonZeroUsize;
 
-use rpipe_devices::DType;
+use rpipe_devices::Precision;
 use rpipe_devices::cpu::Options;
 use rpipe_engine::{Class, Moments, Placement, UpdateMode};
+use serde_json::json;
 
 use crate::support::{Job, Trained, cpu, varied_steps};
 
@@ -79,7 +80,7 @@ fn exact_updates_with_clipping() {
 #[test]
 fn exact_updates_without_clipping_in_bf16() {
     let mut job = Job::default();
-    (job.settings.max_grad_norm, job.hardware.dtype) = (None, DType::Bf16);
+    (job.settings.max_grad_norm, job.precision) = (None, Precision::Bf16);
     hardware_changes_no_byte(job);
 }
 
@@ -98,15 +99,37 @@ fn full_training_with_a_tied_head_and_no_clipping() {
 #[test]
 fn full_training_with_delayed_updates_in_bf16() {
     let mut job = Job { trained: Trained::All, update: UpdateMode::Delayed, ..Job::default() };
-    job.hardware.dtype = DType::Bf16;
+    job.precision = Precision::Bf16;
     hardware_changes_no_byte(job);
 }
 
 #[test]
 fn full_training_with_clipping_and_8_bit_moments() {
     let mut job = Job { trained: Trained::AllWithTiedHead, ..Job::default() };
-    (job.hardware.dtype, job.hardware.moments) = (DType::Bf16, Moments::EightBit);
+    (job.precision, job.hardware.moments) = (Precision::Bf16, Moments::EightBit);
     hardware_changes_no_byte(job);
+}
+
+#[test]
+fn full_training_with_delayed_updates_in_f16() {
+    let job = Job { trained: Trained::All, update: UpdateMode::Delayed, ..Job::default() };
+    hardware_changes_no_byte(Job { precision: Precision::F16, ..job });
+}
+
+/// Of widths that 8-bit products take, and whose matrices are no whole runs.
+fn in_fp8(trained: Trained) -> Job {
+    let sizes = json!({ "hidden_size": 48, "head_dim": 12, "intermediate_size": 208 });
+    Job { precision: Precision::Fp8, sizes, trained, ..Job::default() }
+}
+
+#[test]
+fn an_adapter_in_fp8() {
+    hardware_changes_no_byte(in_fp8(Trained::Adapter));
+}
+
+#[test]
+fn full_training_in_fp8() {
+    hardware_changes_no_byte(in_fp8(Trained::AllWithTiedHead));
 }
 
 #[test]

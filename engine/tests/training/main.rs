@@ -3,6 +3,7 @@
 mod determinism;
 mod faults;
 mod gradients;
+mod less_work;
 mod planning;
 mod support;
 mod tiers;

@@ -61,8 +61,14 @@ fn describe(job: &mut Job, workers: &[(f64, f64)], memory: u64, link_bytes_per_s
         link_bytes_per_second,
     };
     let workers = workers.iter().map(rates).collect();
-    job.hardware.rates =
-        Some(Rates { workers, effort: [[1.0; 2]; 3], host: HostRates::INSTANT, are_timed: false });
+    job.hardware.rates = Some(Rates {
+        workers,
+        effort: [[1.0; 2]; 3],
+        fast_effort: 1.0,
+        matrix: None,
+        host: HostRates::INSTANT,
+        are_timed: false,
+    });
 }
 
 /// Trains on each machine that makes the planner choose something new, and gives all its choices.
@@ -84,6 +90,7 @@ fn every_choice_gives_the_same_bytes(mut job: Job) -> BTreeSet<&'static str> {
                 &[(1.0, share); 4],
                 &uneven[..2],
                 &uneven,
+                &[(1.0, share), (0.7, share), (0.5, share), (0.5, share)],
             ];
             for (workers, link) in machines.into_iter().flat_map(|it| [(it, 1e11), (it, 3e7)]) {
                 describe(&mut job, workers, whole, link);

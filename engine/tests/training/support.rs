@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rpipe_devices::cpu::{Cpu, Options};
 use rpipe_devices::{
-    DType, Device, HostMemory, Needs, Nominal, Region, Stream, StreamRole, random,
+    Device, HostMemory, Needs, Nominal, Precision, Region, Stream, StreamRole, random,
 };
 use rpipe_engine::{
     AdamW, Adapter, Base, Blueprint, Clipping, Example, Hardware, Layout, Lora, Method, Model,
@@ -103,10 +103,12 @@ pub struct Job {
     /// Its workers are those of `devices`, unless it has some.
     pub hardware: Hardware,
     pub settings: Settings,
+    pub precision: Precision,
     pub update: UpdateMode,
     pub trained: Trained,
     /// Keys of the config that differ from the small model's.
     pub sizes: serde_json::Value,
+    pub targets: Targets,
     pub dropout: f64,
     pub learning_rate: f64,
 }
@@ -127,7 +129,6 @@ impl Default for Job {
             hardware: Hardware {
                 workers: Vec::new(),
                 rates: None,
-                dtype: DType::F32,
                 moments: Moments::F32,
                 vram: 1 << 30,
                 storage: Storage::default(),
@@ -135,9 +136,11 @@ impl Default for Job {
                 round_size: Some(3),
             },
             settings: Settings { adam, max_grad_norm: Some(0.05), seed: 3, prefetch: Prefetch::On },
+            precision: Precision::F32,
             update: UpdateMode::Exact,
             trained: Trained::Adapter,
             sizes: json!({}),
+            targets: Targets::AllLinear,
             dropout: 0.0,
             learning_rate: 0.02,
         }
@@ -154,7 +157,8 @@ impl Job {
         });
         config.as_object_mut().unwrap().extend(self.sizes.as_object().unwrap().clone());
         let config = ModelConfig::parse(&config, Path::new("config.json"))?;
-        let lora = Lora { rank: 3, alpha: 6.0, dropout: self.dropout, targets: Targets::AllLinear };
+        let lora =
+            Lora { rank: 3, alpha: 6.0, dropout: self.dropout, targets: self.targets.clone() };
         let method =
             if self.trained == Trained::Adapter { Method::Lora(lora) } else { Method::Full };
         let shape = StepShape {
@@ -169,7 +173,12 @@ impl Job {
             hardware.workers =
                 self.devices.iter().map(|device| Worker::of(device.as_ref())).collect();
         }
-        Blueprint::new(Arc::new(Model::new(config, method)?), hardware, shape, updates)
+        Blueprint::new(
+            Arc::new(Model::new(config, method)?.in_precision(self.precision)?),
+            hardware,
+            shape,
+            updates,
+        )
     }
 
     /// The smallest budget that the planner accepts, as its refusal gives it.

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
 use rpipe_devices::cpu::Options;
-use rpipe_devices::{DType, Event, HostBuffer, Marker, Op, Region, Result, Stream};
+use rpipe_devices::{Event, HostBuffer, Marker, Op, Precision, Region, Result, Stream};
 use rpipe_engine::{Class, Moments, Placement};
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -21,9 +21,10 @@ fn full_training_holds_16_bytes_a_weight_and_8_bit_moments_save_5_9_of_them() {
     });
     let mut job = Job { trained: Trained::All, sizes, ..Job::default() };
     job.hardware.vram = 22 << 30;
-    for (dtype, round_size) in [(DType::Bf16, 9), (DType::Bf16, 2), (DType::F32, 2)] {
+    for (precision, round_size) in [(Precision::Bf16, 9), (Precision::Bf16, 2), (Precision::F32, 2)]
+    {
         let [wide, narrow] = [Moments::F32, Moments::EightBit].map(|moments| {
-            (job.hardware.dtype, job.hardware.moments) = (dtype, moments);
+            (job.precision, job.hardware.moments) = (precision, moments);
             job.hardware.round_size = Some(round_size);
             let blueprint = job.blueprint(&varied_steps(1)).unwrap();
             let state = Class::ALL.into_iter().filter(|class| *class != Class::Kept);

@@ -58,6 +58,8 @@ pub fn clip_factor(norm: f64, max_norm: f64) -> f32 {
 pub struct Chunk<'a> {
     /// In the compute type.
     pub weights: &'a mut [u8],
+    /// How many of the last elements are packed: see [`Format::encode`].
+    pub packed: usize,
     /// Holds the current weights if they are not in `weights`, whose old content is then ignored.
     pub previous: Option<&'a [u8]>,
     /// [`Format::state_bytes`] long.
@@ -74,13 +76,16 @@ impl Chunk<'_> {
     fn halves(self, format: Format) -> (Self, Self) {
         let Self { start, decayed, .. } = self;
         let middle = (self.gradient.len() / 2).next_multiple_of(GRAIN);
-        let bytes = middle * format.dtype.size();
+        let later = self.packed.min(self.gradient.len() - middle);
+        let packed = (self.packed - later, later);
+        let bytes = format.weight_bytes(middle, packed.0);
         let weights = self.weights.split_at_mut(bytes);
         let previous = self.previous.map(|previous| previous.split_at(bytes)).unzip();
         let state = self.state.split_at_mut(format.state_bytes(middle));
         let gradient = self.gradient.split_at(middle);
-        let half = |weights, previous, state, gradient, start| Self {
+        let half = |weights, packed, previous, state, gradient, start| Self {
             weights,
+            packed,
             previous,
             state,
             gradient,
@@ -88,8 +93,8 @@ impl Chunk<'_> {
             decayed,
         };
         (
-            half(weights.0, previous.0, state.0, gradient.0, start),
-            half(weights.1, previous.1, state.1, gradient.1, start + middle),
+            half(weights.0, packed.0, previous.0, state.0, gradient.0, start),
+            half(weights.1, packed.1, previous.1, state.1, gradient.1, start + middle),
         )
     }
 }
@@ -117,7 +122,7 @@ impl Optimizer {
     /// Updates the weights and the state of `chunk`, in one pass.
     pub fn update(&self, chunk: Chunk, update: Update) {
         let elements = chunk.gradient.len();
-        self.format.assert_sizes(elements, chunk.weights, chunk.state);
+        self.format.assert_sizes(elements, chunk.packed, chunk.weights, chunk.state);
         assert!(chunk.previous.is_none_or(|previous| previous.len() == chunk.weights.len()));
         assert!(chunk.start.is_multiple_of(GRAIN) && update.number > 0);
         let step = Step::new(self.settings, update);

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast_slice, cast_slice_mut, from_bytes_mut};
+use bytemuck::from_bytes_mut;
 use pulp::Arch;
-use rpipe_devices::{DType, random};
+use rpipe_devices::{Precision, random};
 
 use super::format::Weight;
 use super::prefetch::{Ahead, STRIPS};
@@ -43,23 +43,28 @@ impl Step {
         }
     }
 
-    pub fn apply(&self, format: Format, chunk: Chunk) {
+    pub fn apply(&self, format: Format, mut chunk: Chunk) {
+        use Moments::{EightBit, F32};
         Arch::new().dispatch(
             #[inline(always)]
-            || match (format.dtype, format.moments) {
-                (DType::Bf16, Moments::F32) => self.blocks::<u16>(Moments::F32, chunk),
-                (DType::Bf16, Moments::EightBit) => self.blocks::<u16>(Moments::EightBit, chunk),
-                (_, Moments::F32) => self.blocks::<f32>(Moments::F32, chunk),
-                (_, Moments::EightBit) => self.blocks::<f32>(Moments::EightBit, chunk),
+            || match (format.precision, format.moments) {
+                (Precision::F32, F32) => self.blocks::<f32>(F32, &mut chunk),
+                (Precision::F32, EightBit) => self.blocks::<f32>(EightBit, &mut chunk),
+                (Precision::Bf16, F32) => self.blocks::<u16>(F32, &mut chunk),
+                (Precision::Bf16, EightBit) => self.blocks::<u16>(EightBit, &mut chunk),
+                (_, F32) => self.blocks::<()>(F32, &mut chunk),
+                (_, EightBit) => self.blocks::<()>(EightBit, &mut chunk),
             },
         );
+        // A scale needs its whole run, so these take a second pass, over a share that is in cache.
+        if matches!(format.precision, Precision::F16 | Precision::Fp8) {
+            format.refresh(chunk.state, chunk.packed, chunk.weights);
+        }
     }
 
     /// `kind` is a constant in each copy of this, so every length below is one too.
     #[inline(always)]
-    fn blocks<W: Weight>(&self, kind: Moments, chunk: Chunk) {
-        let weights = cast_slice_mut::<_, [W; BLOCK]>(chunk.weights);
-        let previous = chunk.previous.map(cast_slice::<_, [W; BLOCK]>);
+    fn blocks<W: Weight>(&self, kind: Moments, chunk: &mut Chunk) {
         let record_bytes = kind.block_bytes() + size_of::<[W::Rest; BLOCK]>();
         let gradient = chunk.gradient.as_chunks().0;
         let mut decays = [(); PARTS].map(|()| Decay::new(chunk.decayed, self.decay));
@@ -71,11 +76,11 @@ impl Step {
             if index >= gradient.len() {
                 continue;
             }
-            let (weights, gradient) = (&mut weights[index], &gradient[index]);
+            let (weights, gradient) = (W::block_mut(chunk.weights, index), &gradient[index]);
             let record = &mut chunk.state[index * record_bytes..][..record_bytes];
-            if let Some(previous) = previous {
-                (0..STRIPS).for_each(|strip| Ahead::of(&previous[index]).fetch(strip));
-                *weights = previous[index];
+            if let Some(previous) = chunk.previous.map(|previous| W::block(previous, index)) {
+                (0..STRIPS).for_each(|strip| Ahead::of(previous).fetch(strip));
+                *weights = *previous;
             }
             let (at, ahead) = (chunk.start + index * BLOCK, Ahead::of(record));
             let (moments, rests) = record.split_at_mut(kind.block_bytes());

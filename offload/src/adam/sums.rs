@@ -22,7 +22,9 @@ impl Optimizer {
         write: Write,
         squares: Option<&mut f64>,
     ) {
-        assert!(dtype != DType::U32 && gradient.len() == sum.len() * dtype.size());
+        assert!(
+            matches!(dtype, DType::F32 | DType::Bf16) && gradient.len() == sum.len() * dtype.size()
+        );
         let (bytes, wants_squares) = (GRAIN * dtype.size(), squares.is_some());
         let grain = |(sum, gradient): (&mut [f32], &[u8])| {
             Arch::new().dispatch(

@@ -1,5 +1,5 @@
 use bytemuck::{cast_slice, cast_slice_mut};
-use rpipe_devices::{DType, Write, random};
+use rpipe_devices::{DType, Precision, Write, random};
 
 use super::*;
 
@@ -7,10 +7,15 @@ const SETTINGS: AdamW = AdamW { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay
 const RATE: f64 = 1e-3;
 const DECAYED: [Range<usize>; 4] = [GRAIN + 1..SHARE + 77, 3..10, 20..20, 100..3 * BLOCK];
 const LONG: usize = 3 * SHARE + 5 * BLOCK;
-const PLAIN: Format = Format { dtype: DType::F32, moments: Moments::F32 };
-const SMALL: Format = Format { dtype: DType::Bf16, moments: Moments::EightBit };
-const FORMATS: [Format; 4] =
-    [PLAIN, Format { dtype: DType::Bf16, ..PLAIN }, Format { dtype: DType::F32, ..SMALL }, SMALL];
+const PLAIN: Format = Format { precision: Precision::F32, moments: Moments::F32 };
+const SMALL: Format = Format { precision: Precision::Bf16, moments: Moments::EightBit };
+const FORMATS: [Format; 5] = [
+    PLAIN,
+    Format { precision: Precision::Bf16, ..PLAIN },
+    Format { precision: Precision::F32, ..SMALL },
+    SMALL,
+    Format { precision: Precision::F16, ..PLAIN },
+];
 
 fn optimizer(format: Format, threads: usize) -> Optimizer {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(threads);
@@ -34,14 +39,14 @@ struct Unit {
 
 impl Unit {
     fn new(format: Format, master: &[f32]) -> Self {
-        let mut weights = vec![u32::MAX; master.len() * format.dtype.size() / 4];
+        let mut weights = vec![u32::MAX; master.len() * format.precision.dtype().size() / 4];
         let mut state = vec![u32::MAX; format.state_bytes(master.len()) / 4];
-        format.start(master, cast_slice_mut(&mut weights), cast_slice_mut(&mut state));
+        format.start(master, 0, cast_slice_mut(&mut weights), cast_slice_mut(&mut state));
         Self { weights, state }
     }
 
     fn master(&self, format: Format) -> Vec<f32> {
-        let mut master = vec![0.0; self.weights.len() * 4 / format.dtype.size()];
+        let mut master = vec![0.0; self.weights.len() * 4 / format.precision.dtype().size()];
         format.master(cast_slice(&self.weights), cast_slice(&self.state), &mut master);
         master
     }
@@ -49,7 +54,7 @@ impl Unit {
     /// In chunks of `cut` elements, of which every other one is written to a second copy.
     fn update(&mut self, optimizer: &Optimizer, gradient: &[f32], number: u64, cut: usize) {
         let format = optimizer.format;
-        let weights = self.weights.chunks_mut(cut * format.dtype.size() / 4);
+        let weights = self.weights.chunks_mut(cut * format.precision.dtype().size() / 4);
         let chunks = weights.zip(self.state.chunks_mut(format.state_bytes(cut) / 4));
         for (index, ((weights, state), gradient)) in chunks.zip(gradient.chunks(cut)).enumerate() {
             let previous = (index % 2 == 1).then(|| weights.to_vec());
@@ -58,6 +63,7 @@ impl Unit {
             }
             let chunk = Chunk {
                 weights: cast_slice_mut(weights),
+                packed: 0,
                 previous: previous.as_deref().map(cast_slice),
                 state: cast_slice_mut(state),
                 gradient,
@@ -73,12 +79,12 @@ impl Unit {
 fn f32_moments_follow_adamw_in_f64() {
     let start = noise(0, LONG);
     let gradients: Vec<_> = (1..=6).map(|key| noise(key, LONG)).collect();
-    let [plain, split] = [FORMATS[0], FORMATS[1]].map(|format| {
+    let [plain, split, whole] = [FORMATS[0], FORMATS[1], FORMATS[4]].map(|format| {
         let (optimizer, mut unit) = (optimizer(format, 2), Unit::new(format, &start));
         (1..).zip(&gradients).for_each(|(number, g)| unit.update(&optimizer, g, number, LONG));
         unit.master(format)
     });
-    assert!(plain == split, "the compute type does not touch the master");
+    assert!(plain == split && plain == whole, "the compute type does not touch the master");
     for (at, found) in plain.into_iter().enumerate() {
         let (mut weight, mut m, mut v) = (f64::from(start[at]), 0.0, 0.0);
         for (number, gradient) in (1..).zip(&gradients) {
@@ -111,9 +117,29 @@ fn cuts_threads_and_a_second_copy_change_no_byte() {
 }
 
 #[test]
+fn packed_weights_are_those_of_the_updated_master() {
+    let (format, length) = (Format { precision: Precision::Fp8, ..PLAIN }, 3 * SHARE);
+    let (start, gradient, packed) = (noise(0, length), &noise(1, length), length - 5 * GRAIN);
+    let mut plain = Unit::new(PLAIN, &start);
+    plain.update(&optimizer(PLAIN, 1), gradient, 1, length);
+    let mut expected = vec![0u32; format.weight_bytes(length, packed) / 4];
+    format.encode(&plain.master(PLAIN), packed, cast_slice_mut(&mut expected));
+
+    let (mut found, mut state) = (expected.clone(), vec![0u32; format.state_bytes(length) / 4]);
+    let (weights, state) = (cast_slice_mut(&mut found), cast_slice_mut(&mut state));
+    format.start(&start, packed, weights, state);
+    assert!(weights != cast_slice::<_, u8>(&expected));
+    let chunk =
+        Chunk { weights, packed, previous: None, state, gradient, start: 0, decayed: &DECAYED };
+    optimizer(format, 3)
+        .update(chunk, Update { learning_rate: RATE, gradient_factor: 0.5, number: 1 });
+    assert!(found == expected);
+}
+
+#[test]
 fn the_state_has_the_promised_size() {
     let per_weight = FORMATS.map(|format| format.state_bytes(GRAIN) as f64 / GRAIN as f64);
-    assert_eq!(per_weight, [8.0, 10.0, 2.0625, 4.0625]);
+    assert_eq!(per_weight, [8.0, 10.0, 2.0625, 4.0625, 12.0]);
 }
 
 #[test]
@@ -141,7 +167,11 @@ fn a_gradient_that_is_not_finite_shows_in_the_weights() {
         gradient[..2].copy_from_slice(&[f32::from_bits(u32::MAX), f32::INFINITY]);
         let mut unit = Unit::new(format, &noise(0, GRAIN));
         unit.update(&optimizer(format, 1), &gradient, 1, GRAIN);
-        assert!(format.dtype.decode(cast_slice(&unit.weights))[..2].iter().all(|w| w.is_nan()));
+        assert!(
+            format.precision.dtype().decode(cast_slice(&unit.weights))[..2]
+                .iter()
+                .all(|w| w.is_nan())
+        );
     }
 }
 

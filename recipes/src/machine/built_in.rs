@@ -8,6 +8,10 @@ const COUNTS: RangeInclusive<usize> = 1..=8;
 
 /// The share of a card's peak that a whole transformer pass sustains.
 const SUSTAINED_SHARE: f64 = 0.85;
+/// Both formats double the peak, which shortens only the sustained share of the time. Making 8-bit
+/// factors adds a tenth of bf16's time.
+const F16_SPEEDUP: f64 = 1.0 / (1.0 - SUSTAINED_SHARE / 2.0);
+const FP8_SPEEDUP: f64 = 1.0 / (1.1 - SUSTAINED_SHARE / 2.0);
 /// The share of the DRAM bandwidth that an AdamW pass reaches.
 pub(super) const OPTIMIZER_SHARE: f64 = 2.0 / 3.0;
 
@@ -20,14 +24,15 @@ pub(super) struct Card {
     gib: u64,
     /// Dense bf16 with f32 accumulation, which GeForce cards run at half their f16 rate.
     peak_tflops: f64,
+    capability: [u32; 2],
     x16_link: f64,
 }
 
 pub(super) static CARDS: [Card; 4] = [
-    Card { model: "3060", gib: 12, peak_tflops: 25.5, x16_link: PCIE_4 },
-    Card { model: "3090", gib: 24, peak_tflops: 71.0, x16_link: PCIE_4 },
-    Card { model: "4090", gib: 24, peak_tflops: 165.2, x16_link: PCIE_4 },
-    Card { model: "5090", gib: 32, peak_tflops: 209.5, x16_link: PCIE_5 },
+    Card { model: "3060", gib: 12, peak_tflops: 25.5, capability: [8, 6], x16_link: PCIE_4 },
+    Card { model: "3090", gib: 24, peak_tflops: 71.0, capability: [8, 6], x16_link: PCIE_4 },
+    Card { model: "4090", gib: 24, peak_tflops: 165.2, capability: [8, 9], x16_link: PCIE_4 },
+    Card { model: "5090", gib: 32, peak_tflops: 209.5, capability: [12, 0], x16_link: PCIE_5 },
 ];
 
 impl Card {
@@ -41,6 +46,9 @@ impl Card {
             name: format!("RTX {}", self.model),
             vram: self.gib * GIB - RESERVED_VRAM,
             flops_per_second: self.peak_tflops * SUSTAINED_SHARE * TERA,
+            f16_speedup: F16_SPEEDUP,
+            fp8_speedup: FP8_SPEEDUP,
+            capability: Some(self.capability),
             link_bytes_per_second: link(self.x16_link, cards),
         }
     }

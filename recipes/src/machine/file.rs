@@ -73,6 +73,9 @@ fn gpu(section: &Section, cards: usize) -> Result<GpuProfile> {
                 name: "GPU".into(),
                 vram: vram(section.required("vram", &help)?)?,
                 flops_per_second: flops(section.required("tflops", &help)?)?,
+                f16_speedup: 1.0,
+                fp8_speedup: 1.0,
+                capability: None,
                 link_bytes_per_second: built_in::link(PCIE_4, cards),
             }
         }
@@ -83,6 +86,7 @@ fn gpu(section: &Section, cards: usize) -> Result<GpuProfile> {
         vram: section.or("vram", usual.vram, vram)?,
         flops_per_second: section.or("tflops", usual.flops_per_second, flops)?,
         link_bytes_per_second: link,
+        ..usual
     })
 }
 

@@ -46,6 +46,12 @@ pub struct GpuProfile {
     pub vram: u64,
     /// The rate sustained over a whole transformer pass, in bf16 with f32 accumulation.
     pub flops_per_second: f64,
+    /// How many times as fast a layer's projections are with f16 sums.
+    pub f16_speedup: f64,
+    /// The same with 8-bit factors.
+    pub fp8_speedup: f64,
+    /// Its compute capability, if it is a built-in card.
+    pub capability: Option<[u32; 2]>,
     /// The rate achieved between host and card, in one direction.
     pub link_bytes_per_second: f64,
 }

@@ -160,8 +160,7 @@ fn train(settings: &Settings) -> Result<Train> {
         epsilon: settings.or("train.epsilon", 1e-8, positive)?,
         max_grad_norm: (max_grad_norm > 0.0).then_some(max_grad_norm),
         update: settings.or("train.update", Update::Exact, Setting::choice)?,
-        precision: settings
-            .or("train.precision", Precision::Auto, |s| s.choice_except(&["f16", "fp8"]))?,
+        precision: settings.or("train.precision", Precision::Auto, Setting::choice)?,
         optimizer_state: settings.or(
             "train.optimizer_state",
             OptimizerState::F32,

@@ -139,6 +139,10 @@ choices! {
         F32 = "f32",
         /// bfloat16, summed in f32.
         Bf16 = "bf16",
+        /// IEEE half precision, summed in the same where that is safe, with loss scaling.
+        F16 = "f16",
+        /// bfloat16, with 8-bit factors in the layers' products.
+        Fp8 = "fp8",
     }
 }
 

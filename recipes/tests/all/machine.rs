@@ -84,6 +84,9 @@ fn every_key_is_read() {
     let machine = load(FULL).unwrap();
     let first = GpuProfile { link_bytes_per_second: 6e9, ..built_in("4090").gpus.remove(0) };
     let last = GpuProfile {
+        f16_speedup: 1.0,
+        fp8_speedup: 1.0,
+        capability: None,
         name: "A4000".into(),
         vram: 15 * GIB,
         flops_per_second: 50.5e12,

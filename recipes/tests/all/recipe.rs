@@ -234,8 +234,6 @@ fn unbuilt_features_are_refused() {
         "data.eval=x",
         "data.eval_share=0.1",
         "lora.train_modules=[\"lm_head\"]",
-        "train.precision=f16",
-        "train.precision=fp8",
         "train.eval_every=5",
         "output.save_every=30m",
         "output.keep_checkpoints=2",

@@ -99,10 +99,15 @@ impl Dispatcher {
         let saved_by = |units: &Range<usize>| layout.costs.sum(units, |unit| unit.saved);
         let (workspace, costs) =
             (layout.device(worker, DeviceBuffer::Workspace), &layout.costs.units[units.clone()]);
+        let memos_of =
+            |units: Range<usize>| layout.costs.sum(&layout.remembered_of(&units), |unit| unit.memo);
+        let (held, all_memos) =
+            (layout.device(worker, DeviceBuffer::Held), memos_of(layout.remembered.clone()));
+        let before = seated.micro % layout.round_size * (all_memos + saved_by(&layout.held));
+        let memos = held.part(before + memos_of(0..units.start)..before + memos_of(0..units.end));
         let saved = if layout.held.contains(&units.start) {
-            let before = seated.micro % layout.round_size * saved_by(&layout.held);
-            let start = before + saved_by(&(layout.held.start..units.start));
-            layout.device(worker, DeviceBuffer::Held).part(start..start + saved_by(&units))
+            let start = before + all_memos + saved_by(&(layout.held.start..units.start));
+            held.part(start..start + saved_by(&units))
         } else if matches!(work, Work::Forward { .. }) {
             workspace.part(0..costs.iter().map(|unit| unit.saved).max().unwrap_or(0))
         } else {
@@ -119,6 +124,7 @@ impl Dispatcher {
             trained,
             batch,
             saved,
+            memos,
             scratch,
             work,
         };

@@ -71,8 +71,7 @@ impl Dispatcher {
     }
 
     fn send(&mut self, turn: &Turn, kind: Kind, backwards: bool) {
-        let (worker, block) = (turn.worker, self.layout.costs.block);
-        let mut copies = Vec::new();
+        let (worker, mut copies) = (turn.worker, Vec::new());
         for unit in turn.units.clone() {
             let [cached, frozen, trained] = self.places(turn, &(unit..unit + 1));
             let place = match kind {
@@ -82,7 +81,7 @@ impl Dispatcher {
                 Kind::Frozen => cached,
             };
             copies.extend(self.layout.chunks(kind, unit).map(|chunk| {
-                let to = place.part(self.layout.extent(kind, chunk, block.weights));
+                let to = place.part(self.layout.weights_extent(kind, chunk));
                 (self.weights(kind, chunk), to)
             }));
         }

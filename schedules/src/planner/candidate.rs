@@ -11,6 +11,8 @@ pub(super) struct Candidate<'a> {
     pub round_size: usize,
     /// The first unit that is not recomputed.
     pub held_from: usize,
+    /// The first unit that is recomputed with its memo at hand, or else `held_from`.
+    pub remembered_from: usize,
     /// For each worker.
     pub sizes: Vec<Sizes>,
     /// For each worker, the share of the frozen weights that it meets that is not in its cache.
@@ -64,15 +66,8 @@ impl Planner<'_> {
         };
         let mut grown: Vec<_> = (0..least.len()).map(grow).collect();
 
-        // Forward and backward share a worker only if that has the whole round.
-        let fused = partition.backward[0].start;
-        let held_bytes =
-            |from: usize| round_size.saturating_mul(self.table.of(&(from..fused)).saved);
         let room = partition.order.iter().map(|&worker| grown[worker].1).min().unwrap_or(0);
-        let holds =
-            |from: &usize| partition.dealing == Dealing::Rounds && held_bytes(*from) <= room;
-        let starts = partition.backward.iter().map(|stage| stage.start);
-        let held_from = starts.take_while(holds).last().unwrap_or(fused);
+        let [remembered_from, held_from, held] = self.hold(partition, round_size, room);
 
         let mut streamed = vec![0.0; least.len()];
         for (worker, (sizes, spare)) in grown.iter_mut().enumerate() {
@@ -80,7 +75,7 @@ impl Planner<'_> {
             if least == Sizes::default() {
                 continue;
             }
-            sizes.held = held_bytes(held_from);
+            sizes.held = held;
             *spare -= sizes.held;
             if partition.dealing == Dealing::Stages && partition.stages() > 1 {
                 // Room for the borders to move, once the first steps have been timed.
@@ -96,7 +91,25 @@ impl Planner<'_> {
             }
         }
         let sizes = grown.into_iter().map(|(sizes, _)| sizes).collect();
-        Candidate { partition, round_size, held_from, sizes, streamed }
+        Candidate { partition, round_size, held_from, remembered_from, sizes, streamed }
+    }
+
+    /// The first unit whose memo is kept, the first that is not recomputed, and the bytes that a
+    /// worker needs for both, within `room`. Memos are kept only where they pay, and then come first.
+    fn hold(&self, partition: &Partition, round_size: usize, room: usize) -> [usize; 3] {
+        let (table, fused) = (&self.table, partition.backward[0].start);
+        let sized = |remembered: usize, held: usize| {
+            let each = table.of(&(remembered..held)).memo + table.of(&(held..fused)).saved;
+            [remembered, held, round_size.saturating_mul(each)]
+        };
+        // Forward and backward share a worker only if that has the whole round.
+        let fits =
+            |[.., bytes]: &[usize; 3]| partition.dealing == Dealing::Rounds && *bytes <= room;
+        let first = if table.memos_pay() { 0 } else { fused };
+        let memos = (first..fused).rev().map(|from| sized(from, fused));
+        let stages =
+            partition.backward.iter().map(|stage| sized(first.min(stage.start), stage.start));
+        memos.chain(stages).take_while(fits).last().unwrap_or([fused, fused, 0])
     }
 
     /// Makes room for two stages at once. Also gives what is then left of `spare`.

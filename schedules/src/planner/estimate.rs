@@ -196,8 +196,11 @@ impl Planner<'_> {
 
     /// The arithmetic of one micro-batch, with what is recomputed.
     fn flops(&self, candidate: &Candidate) -> f64 {
-        let all = self.table.all();
-        all.forward + all.backward + self.table.of(&(0..candidate.held_from)).forward
+        let (all, Candidate { partition, held_from, remembered_from, .. }) =
+            (self.table.all(), candidate);
+        let stages = partition.backward.iter().filter(|stage| stage.start < *held_from);
+        let again = stages.map(|stage| self.table.recomputed(stage, *remembered_from));
+        all.forward + all.backward + again.sum::<f64>()
     }
 
     /// A step's uploads and downloads.
@@ -218,7 +221,7 @@ impl Planner<'_> {
     fn trained_blocks(&self, units: usize) -> f64 {
         let owner = self.costs.embedding_owner().filter(|&owner| owner >= units);
         let table = owner.map_or(0, |owner| self.costs.blocks(Kind::Trained, owner));
-        (table + self.table.of(&(0..units)).trained / self.costs.block.weights) as f64
+        (table + self.table.of(&(0..units)).gradients / self.costs.block.sum) as f64
     }
 
     fn update_seconds(&self) -> f64 {
@@ -231,7 +234,8 @@ impl Planner<'_> {
         (gradients / block.sum * block.summed()) as f64 / self.machine.host.rates.optimizer
     }
 
-    fn turns(&self, Candidate { partition, held_from, .. }: &Candidate) -> Vec<Turn> {
+    fn turns(&self, candidate: &Candidate) -> Vec<Turn> {
+        let Candidate { partition, held_from, remembered_from, .. } = candidate;
         let trained = self.trained_blocks(self.table.units()).max(1.0);
         let turn = |turn| {
             let (units, role) = partition.turn(turn);
@@ -240,7 +244,9 @@ impl Planner<'_> {
                 Role::Forward => ([0.0, run.forward], 1.0),
                 Role::Fused(_) => ([0.0, run.forward + run.backward], 1.0),
                 Role::Backward if units.start >= *held_from => ([0.0, run.backward], 1.0),
-                Role::Backward => ([run.forward, run.backward], 2.0),
+                Role::Backward => {
+                    ([self.table.recomputed(units, *remembered_from), run.backward], 2.0)
+                }
             };
             let gradients = if role == Role::Forward { 0 } else { run.gradients };
             let updated = self.trained_blocks(units.end) / trained;

@@ -170,7 +170,10 @@ impl<'a> Planner<'a> {
                 let cached = self.spend(partition, &least, round_size, Spare::Cache);
                 let held = (partition.dealing == Dealing::Rounds && cached.held_from > 0)
                     .then(|| self.spend(partition, &least, round_size, Spare::Hold))
-                    .filter(|held| held.held_from < cached.held_from);
+                    .filter(|held| {
+                        (held.held_from, held.remembered_from)
+                            < (cached.held_from, cached.remembered_from)
+                    });
                 for candidate in [cached].into_iter().chain(held) {
                     match self.stock.share(self.demand(&candidate), self.machine.host) {
                         Ok(shares) => ranked.push((candidate, shares)),
@@ -185,6 +188,7 @@ impl<'a> Planner<'a> {
             costs: self.costs.clone(),
             partition: candidate.partition.clone(),
             held: candidate.held_from..candidate.partition.backward[0].start,
+            remembered: candidate.remembered_from..candidate.held_from,
             round_size: candidate.round_size,
             update: self.workload.updates.mode,
             score,

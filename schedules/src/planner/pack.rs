@@ -92,7 +92,7 @@ impl<'a> Packer<'a> {
             Crew::Rotating(bin, _, order) => (std::slice::from_ref(bin), order.len()),
             Crew::Pinned(bins) => (&bins[..], bins.len()),
         };
-        let flops = self.table.flops(&head, Role::Backward);
+        let flops = self.table.flops(&head, Role::Fused(0));
         let wanted = bins.iter().map(|bin| (flops / bin.speed / pace).ceil() as usize);
         let (fewest, most) = (wanted.clone().min().unwrap_or(0), wanted.max().unwrap_or(0));
         let end = if self.table.of(&head).trained > 0 { 0 } else { workers.min(most + 1) + 1 };

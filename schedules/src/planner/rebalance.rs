@@ -42,7 +42,7 @@ impl Layout {
         if self.partition.stages() == 1 {
             partitions
                 .extend(planner.teams(&dealt).iter().flat_map(|team| planner.lone_stages(team)));
-        } else if self.held.is_empty() && dealt.len() > 1 {
+        } else if self.held.is_empty() && self.remembered.is_empty() && dealt.len() > 1 {
             partitions.extend(self.packings(&planner, &dealt));
             let piped = Partition { dealing: Dealing::Stages, ..self.partition.clone() };
             partitions.extend(planner.redealt(&piped, self.round_size, &dealt));
@@ -56,7 +56,13 @@ impl Layout {
         let partition = partitions[index].clone();
         let fused = partition.backward[0].start;
         let gains = score < now * (1.0 - WORTHWHILE);
-        gains.then(|| Self { partition, held: fused..fused, score, ..self.clone() })
+        gains.then(|| Self {
+            partition,
+            held: fused..fused,
+            remembered: fused..fused,
+            score,
+            ..self.clone()
+        })
     }
 
     /// The planner's quick guess at a step's seconds.
@@ -112,10 +118,12 @@ impl Layout {
     fn candidate<'a>(&self, partition: &'a Partition) -> Candidate<'a> {
         let all = 0..self.costs.units.len();
         let frozen = self.costs.sum(&all, |unit| unit.frozen).max(1) as f64;
+        let held_from = partition.backward[0].start - self.held.len();
         Candidate {
             partition,
             round_size: self.round_size,
-            held_from: partition.backward[0].start - self.held.len(),
+            held_from,
+            remembered_from: held_from - self.remembered.len(),
             sizes: self.arenas.iter().map(|arena| arena.sizes).collect(),
             streamed: (0..self.workers())
                 .map(|at| self.streamed(at, &all) as f64 / frozen)
@@ -156,7 +164,10 @@ fn fit(mut costs: Costs, mut machine: Machine, timings: &[Timing]) -> (Costs, Ma
             workers.for_each(|(worker, sums)| worker.flops_per_second /= ratio(sums));
         } else {
             for (unit, &kind) in costs.units.iter_mut().zip(&kinds) {
-                unit.forward_flops *= ratio(by_kind[kind][0]);
+                for flops in [&mut unit.forward_flops, &mut unit.output_flops, &mut unit.memo_flops]
+                {
+                    *flops *= ratio(by_kind[kind][0]);
+                }
                 unit.backward_flops *= ratio(by_kind[kind][1]);
             }
         }

@@ -15,11 +15,15 @@ pub(super) struct Run {
     pub trained: usize,
     pub gradients: usize,
     pub saved: usize,
+    pub memo: usize,
+    pub memo_flops: f64,
 }
 
 pub(super) struct Table {
     /// The sums over the units before each, and over all.
     before: Vec<Run>,
+    /// What each unit does only for its output.
+    output_flops: Vec<f64>,
     /// The most that a unit before the last saves, and its most scratch. Such units are much alike.
     body: [usize; 2],
     last_scratch: usize,
@@ -37,13 +41,21 @@ impl Table {
                 trained: sum.trained + unit.trained,
                 gradients: sum.gradients + unit.gradients,
                 saved: sum.saved + unit.saved,
+                memo: sum.memo + unit.memo,
+                memo_flops: sum.memo_flops + unit.memo_flops,
             });
         }
         let (body, last) = costs.units.split_at(costs.units.len() - 1);
         let most = |[saved, scratch]: [usize; 2], unit: &crate::UnitCost| {
             [saved.max(unit.saved), scratch.max(unit.scratch)]
         };
-        Self { before, body: body.iter().fold([0; 2], most), last_scratch: last[0].scratch }
+        let output_flops = costs.units.iter().map(|unit| unit.output_flops).collect();
+        Self {
+            before,
+            output_flops,
+            body: body.iter().fold([0; 2], most),
+            last_scratch: last[0].scratch,
+        }
     }
 
     pub fn units(&self) -> usize {
@@ -63,13 +75,31 @@ impl Table {
             trained: to.trained - from.trained,
             gradients: to.gradients - from.gradients,
             saved: to.saved - from.saved,
+            memo: to.memo - from.memo,
+            memo_flops: to.memo_flops - from.memo_flops,
         }
     }
 
     /// The arithmetic of one micro-batch in a stage that recomputes, unless it is a forward one.
     pub fn flops(&self, units: &Range<usize>, role: Role) -> f64 {
         let Run { forward, backward, .. } = self.of(units);
-        if role == Role::Forward { forward } else { forward + backward }
+        match role {
+            Role::Forward => forward,
+            Role::Fused(_) => forward + backward,
+            Role::Backward => self.recomputed(units, units.end) + backward,
+        }
+    }
+
+    /// The arithmetic of a stage's recompute, if the units from `remembered` on have their memos.
+    pub fn recomputed(&self, units: &Range<usize>, remembered: usize) -> f64 {
+        let remembered = remembered.clamp(units.start, units.end)..units.end;
+        self.of(units).forward - self.of(&remembered).memo_flops - self.output_flops[units.end - 1]
+    }
+
+    /// Whether a byte of memos saves more arithmetic than a byte of all that units save.
+    pub fn memos_pay(&self) -> bool {
+        let body = self.of(&(0..self.units() - 1));
+        body.memo_flops * body.saved as f64 > body.forward * body.memo as f64
     }
 
     /// What a turn needs of its worker's buffers, with nothing cached or held.

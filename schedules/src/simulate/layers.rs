@@ -160,16 +160,16 @@ impl LayerTimes {
         let unit = |[forward_flops, backward_flops]: [f64; 2], trained| UnitCost {
             forward_flops,
             backward_flops,
-            frozen: 0,
             trained,
             gradients: trained,
             saved: 1,
             scratch: 1,
+            ..UnitCost::default()
         };
         let mut units = vec![unit(self.layer, 1); self.layers];
         units.push(unit(self.head, 0));
         // So much state that no number of activations counts against a layout.
-        let block = Block { weights: 1, sum: 1, sent: 1, state: 1 << 30, stored: 1 };
+        let block = Block { weights: 1, packed: 1, sum: 1, sent: 1, state: 1 << 30, stored: None };
         Costs { units, embedding: Embedding::Frozen(1), largest: NOTHING_MUCH, block }
     }
 

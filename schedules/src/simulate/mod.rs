@@ -11,8 +11,7 @@ mod layers;
 
 use crate::machine::CORE_BYTES_PER_SECOND;
 use crate::{
-    Action, Buffer, Clipping, Dispatcher, HostBuffer, Lane, Layout, Machine, Payload, Prefetch,
-    Task, Timed, Timeline,
+    Action, Clipping, Dispatcher, Lane, Layout, Machine, Payload, Prefetch, Task, Timed, Timeline,
 };
 pub use baselines::Baseline;
 use events::{Price, World};
@@ -59,7 +58,7 @@ impl Simulation<'_> {
                 let worker = self.machine.workers[at];
                 match action {
                     Action::Pass(pass) => {
-                        let [forward, backward] = pass.work.directions();
+                        let [forward, backward] = self.layout.directions(pass);
                         let units = costs.units[pass.units.clone()].iter();
                         let flops = units.map(|unit| {
                             forward * unit.forward_flops + backward * unit.backward_flops
@@ -78,17 +77,13 @@ impl Simulation<'_> {
                     _ => Price::default(),
                 }
             }
-            (_, Action::Copy { from, to }) => match from.buffer {
+            (_, Action::Copy { from, to }) if from.on_disk() => {
+                let widening = to.bytes.len() as f64 / self.layout.disk_bytes(from) as f64;
                 // Weights that are stored in another type are converted as they are read.
-                Buffer::Disk(HostBuffer::Frozen { .. })
-                    if costs.block.stored != costs.block.weights =>
-                {
-                    let widening = costs.block.weights as f64 / costs.block.stored as f64;
-                    moving(to.bytes.len(), CORE_BYTES_PER_SECOND.min(widening * host.rates.read))
-                }
-                Buffer::Disk(_) => moving(to.bytes.len(), host.rates.read),
-                _ => moving(to.bytes.len(), host.rates.write),
-            },
+                let most = if widening == 1.0 { f64::INFINITY } else { CORE_BYTES_PER_SECOND };
+                moving(to.bytes.len(), most.min(widening * host.rates.read))
+            }
+            (_, Action::Copy { to, .. }) => moving(to.bytes.len(), host.rates.write),
             (_, Action::Embed { output, .. }) => optimizing(2 * output.bytes.len()),
             (_, Action::Accumulate { sum, .. }) => {
                 optimizing(sum.bytes.len() / costs.block.sum * costs.block.summed())

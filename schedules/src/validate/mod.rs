@@ -48,6 +48,10 @@ enum Value {
         of: Micro,
         unit: usize,
     },
+    Memo {
+        of: Micro,
+        unit: usize,
+    },
     Losses(Micro),
     Zeros(Chunk),
     /// Of these micro-batches. A tied table's lacks the embedding's share of the last `pending`.
@@ -255,20 +259,22 @@ impl Validator {
     }
 
     fn gradients(&self, units: &Range<usize>, span: &Span) -> Result<Vec<(Chunk, Span)>, String> {
-        self.shares(units.clone(), Kind::Trained, span, self.layout.costs.block.sum)
+        let bytes =
+            |chunk| self.layout.extent(Kind::Trained, chunk, self.layout.costs.block.sum).len();
+        self.shares(units.clone(), Kind::Trained, span, bytes)
     }
 
-    /// Each chunk's part of `span`, where a block takes `size` bytes.
+    /// Each chunk's part of `span`.
     fn shares(
         &self,
         units: impl Iterator<Item = usize>,
         kind: Kind,
         span: &Span,
-        size: usize,
+        bytes: impl Fn(Chunk) -> usize,
     ) -> Result<Vec<(Chunk, Span)>, String> {
         let (mut shares, mut end) = (Vec::new(), 0);
         for chunk in units.flat_map(|unit| self.layout.chunks(kind, unit)) {
-            let bytes = self.layout.extent(kind, chunk, size).len();
+            let bytes = bytes(chunk);
             shares.push((chunk, span.part(end..end + bytes)));
             end += bytes;
         }

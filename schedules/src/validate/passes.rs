@@ -11,6 +11,13 @@ impl Validator {
         let is_last = units.end == self.layout.costs.units.len();
         ensure(is_last == matches!(pass.work, Work::Fused { .. }), "only the last stage is fused")?;
         self.write(&pass.scratch, None);
+        let memo = |unit: usize| (self.layout.costs.units[unit].memo, Value::Memo { of, unit });
+        for (span, memo) in places(&pass.memos, self.layout.remembered_of(units).map(memo))? {
+            match pass.work {
+                Work::Forward { .. } => self.write(&span, Some(memo)),
+                _ => self.expect(&span, memo)?,
+            }
+        }
         match &pass.work {
             Work::Forward { input, output } | Work::Hold { input, output } => {
                 self.expect(input, first)?;
@@ -57,7 +64,8 @@ impl Validator {
             let is_here =
                 |&unit: &usize| cached.is_none_or(|it| it == self.layout.is_cached(worker, unit));
             let units = pass.units.clone().filter(is_here);
-            for (chunk, span) in self.shares(units, kind, span, self.layout.costs.block.weights)? {
+            let bytes = |chunk| self.layout.weights_extent(kind, chunk).len();
+            for (chunk, span) in self.shares(units, kind, span, bytes)? {
                 self.expect(&span, self.weights(kind, chunk))?;
             }
         }
@@ -66,18 +74,9 @@ impl Validator {
         self.expect(&pass.batch, Value::Batch(of))
     }
 
-    /// The place of each unit that saves anything.
     fn saved(&self, of: Micro, pass: &Pass) -> Result<Vec<(Span, Value)>, String> {
-        let (mut places, mut end) = (Vec::new(), 0);
-        for unit in pass.units.clone() {
-            let bytes = end..end + self.layout.costs.units[unit].saved;
-            end = bytes.end;
-            places.extend(
-                (!bytes.is_empty()).then(|| (pass.saved.part(bytes), Value::Saved { of, unit })),
-            );
-        }
-        ensure(end == pass.saved.bytes.len(), "a span's size is not that of what its units save")?;
-        Ok(places)
+        let saved = |unit: usize| (self.layout.costs.units[unit].saved, Value::Saved { of, unit });
+        places(&pass.saved, pass.units.clone().map(saved))
     }
 
     fn save(&mut self, of: Micro, pass: &Pass) -> Check {
@@ -103,4 +102,18 @@ impl Validator {
         self.write(output, Some(Value::InputGradient { of, unit: pass.units.start }));
         Ok(())
     }
+}
+
+/// The place in `span` of each value that has any bytes.
+fn places(
+    span: &Span,
+    values: impl Iterator<Item = (usize, Value)>,
+) -> Result<Vec<(Span, Value)>, String> {
+    let (mut places, mut end) = (Vec::new(), 0);
+    for (bytes, value) in values.filter(|(bytes, _)| *bytes > 0) {
+        places.push((span.part(end..end + bytes), value));
+        end += bytes;
+    }
+    ensure(end == span.bytes.len(), "a span's size is not that of what its units save")?;
+    Ok(places)
 }

@@ -20,13 +20,13 @@ pub fn run(recipe: &Recipe, earlier: EarlierRun) -> Result<()> {
     preparing.clear();
     let mut folder = RunFolder::start(job.recipe(), earlier)?;
 
-    let mut progress = Training::start(job.steps());
+    let mut progress = Training::start(job.steps(), job.matrix_rate());
     let mut before = Instant::now();
     let mut log = |(step, handle): (u64, StepHandle)| {
         let report = handle.report()?;
         let seconds = std::mem::replace(&mut before, Instant::now()).elapsed().as_secs_f64();
         progress.show(step, &report, seconds);
-        folder.log(step, &report, seconds).map(|()| report)
+        folder.log(step, &report, seconds, job.matrix_rate()).map(|()| report)
     };
     // A step is read only once the next is queued behind it, so the workers never run dry.
     let mut running = None;

@@ -56,24 +56,45 @@ pub struct Training {
     bar: ProgressBar,
     steps: u64,
     tokens: usize,
+    flops: f64,
+    matrix_rate: Option<f64>,
     seconds: f64,
     first_and_last_loss: Option<[f64; 2]>,
 }
 
 impl Training {
-    pub fn start(steps: u64) -> Self {
+    pub fn start(steps: u64, matrix_rate: Option<f64>) -> Self {
         let bar = bar(steps, "step {pos}/{len} [{wide_bar}] {msg}");
         bar.tick();
-        Self { bar, steps, tokens: 0, seconds: 0.0, first_and_last_loss: None }
+        Self {
+            bar,
+            steps,
+            tokens: 0,
+            flops: 0.0,
+            matrix_rate,
+            seconds: 0.0,
+            first_and_last_loss: None,
+        }
     }
 
     pub fn show(&mut self, step: u64, report: &StepReport, seconds: f64) {
         self.tokens += report.tokens;
+        self.flops += report.flops;
         self.seconds += seconds;
         self.first_and_last_loss.get_or_insert([report.loss; 2])[1] = report.loss;
         if report.skipped {
-            let problem = format!("the gradient of step {step} is not finite, so it was skipped");
-            let help = "if this happens often, lower train.learning_rate";
+            let (problem, help) = match report.loss_scale {
+                Some(scale) if report.loss.is_finite() => (
+                    format!(
+                        "step {step} overflowed f16 at a loss scale of {scale}, so it was skipped"
+                    ),
+                    "later steps take a lower scale; if this happens often, use bf16",
+                ),
+                _ => (
+                    format!("the gradient of step {step} is not finite, so it was skipped"),
+                    "if this happens often, lower train.learning_rate",
+                ),
+            };
             self.bar.suspend(|| tell(&message("warning", &problem, Some(help))));
         }
         let left = clock(self.seconds / step as f64 * (self.steps - step) as f64);
@@ -91,11 +112,23 @@ impl Training {
             let (time, rate) = (clock(self.seconds), self.rate());
             tell(&format!("done in {time} at {rate:.0} tokens/s; loss {first:.4} to {last:.4}"));
         }
+        if let Some(rate) = self.matrix_rate {
+            let own = self.flops / self.seconds;
+            let (share, [own, rate]) = (100.0 * own / rate, [own, rate].map(human_flops));
+            tell(&format!(
+                "the model's arithmetic ran at {own}, {share:.0}% of the measured matrix rate of {rate}"
+            ));
+        }
     }
 
     fn rate(&self) -> f64 {
         self.tokens as f64 / self.seconds
     }
+}
+
+pub fn human_flops(per_second: f64) -> String {
+    let (unit, name) = if per_second < 1e12 { (1e9, "GFLOP/s") } else { (1e12, "TFLOP/s") };
+    format!("{:.1} {name}", per_second / unit)
 }
 
 fn clock(seconds: f64) -> FormattedDuration {

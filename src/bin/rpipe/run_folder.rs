@@ -129,7 +129,13 @@ impl RunFolder {
     }
 
     /// Appends a step's line to the metrics. A figure that is not finite is written as null.
-    pub fn log(&mut self, step: u64, report: &StepReport, seconds: f64) -> Result<()> {
+    pub fn log(
+        &mut self,
+        step: u64,
+        report: &StepReport,
+        seconds: f64,
+        matrix_rate: Option<f64>,
+    ) -> Result<()> {
         let mut line = json!({
             "step": step,
             "loss": report.loss,
@@ -139,6 +145,12 @@ impl RunFolder {
             "target_tokens": report.target_tokens,
             "seconds": seconds,
         });
+        if let Some(rate) = matrix_rate {
+            line["matrix_share"] = (report.flops / seconds / rate).into();
+        }
+        if let Some(scale) = report.loss_scale {
+            line["loss_scale"] = scale.into();
+        }
         if report.skipped {
             line["skipped"] = true.into();
         }

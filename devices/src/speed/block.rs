@@ -1,0 +1,235 @@
+//! The operations of one transformer block and its head, each with the least work that it must do.
+
+use crate::Write::{Add, Set};
+use crate::fp8::{PEAKS, RUN, RUN_BYTES};
+use crate::{
+    Attention, Carver, DType, Matrix, Op, Operand, Precision, Quantized, Scaled, Sums, Turn,
+};
+
+/// A block's sizes.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Shape {
+    pub tokens: usize,
+    pub row_length: usize,
+    pub hidden: usize,
+}
+
+/// One operation.
+pub(super) struct Case {
+    pub name: &'static str,
+    pub op: Op,
+    /// The bytes that it must read and write.
+    pub bytes: usize,
+    pub flops: f64,
+    /// Whether it may run at its precision's matrix rate, rather than at bf16's.
+    pub is_fast: bool,
+}
+
+/// All cases, in an order in which each finds its inputs, and the matrices to fill first.
+pub(super) struct Block {
+    pub cases: Vec<Case>,
+    pub random: Vec<Matrix>,
+    /// Those of whole numbers or scales, with the values that they repeat.
+    pub given: Vec<(Matrix, Vec<f32>)>,
+}
+
+const HEAD_DIM: usize = 128;
+const RANK: usize = 16;
+
+impl Shape {
+    /// Llama-3.1-8B's, on enough tokens that no card's cache holds an operand.
+    pub const LARGEST: Self = Self { tokens: 16384, row_length: 2048, hidden: 4096 };
+
+    pub fn halved(self) -> Option<Self> {
+        let Self { tokens, row_length, hidden } = self;
+        if tokens > row_length {
+            return Some(Self { tokens: tokens / 2, ..self });
+        }
+        (hidden > HEAD_DIM).then_some(Self {
+            tokens: tokens / 2,
+            row_length: row_length / 2,
+            hidden: hidden / 2,
+        })
+    }
+
+    pub fn block(self, carver: &mut Carver, precision: Precision) -> Block {
+        let mut block = Block { cases: Vec::new(), random: Vec::new(), given: Vec::new() };
+        let mut builder = Builder { shape: self, carver, precision, block: &mut block };
+        builder.products();
+        if precision != Precision::Fp8 {
+            builder.rows();
+            builder.attention();
+        }
+        block
+    }
+}
+
+struct Builder<'a> {
+    shape: Shape,
+    carver: &'a mut Carver,
+    precision: Precision,
+    block: &'a mut Block,
+}
+
+fn size(matrix: Matrix) -> usize {
+    matrix.rows * matrix.cols * matrix.dtype.size()
+}
+
+impl Builder<'_> {
+    fn typed(&mut self, rows: usize, cols: usize, dtype: DType) -> Matrix {
+        let matrix = self.carver.matrix(rows, cols, dtype);
+        self.block.random.push(matrix);
+        matrix
+    }
+
+    fn matrix(&mut self, rows: usize, cols: usize) -> Matrix {
+        self.typed(rows, cols, self.precision.dtype())
+    }
+
+    fn given(&mut self, rows: usize, cols: usize, dtype: DType, values: Vec<f32>) -> Matrix {
+        let matrix = self.carver.matrix(rows, cols, dtype);
+        self.block.given.push((matrix, values));
+        matrix
+    }
+
+    /// A matrix that is both read and written is listed twice.
+    fn case(&mut self, name: &'static str, op: Op, touched: &[Matrix], flops: f64) {
+        let is_fast = matches!(op, Op::ScaledMatMul { .. } | Op::MatMul { sums: Sums::F16, .. });
+        let bytes = touched.iter().copied().map(size).sum();
+        self.block.cases.push(Case { name, op, bytes, flops, is_fast });
+    }
+
+    fn moves(&mut self, op: Op, touched: &[Matrix]) {
+        self.case(op.name(), op, touched, 0.0);
+    }
+
+    /// Those of an MLP's gate.
+    fn products(&mut self) {
+        let Shape { tokens, hidden, .. } = self.shape;
+        let inner = hidden / 2 * 7;
+        let (x, y, gradient) = (
+            self.matrix(tokens, hidden),
+            self.matrix(tokens, inner),
+            self.typed(inner, hidden, DType::F32),
+        );
+        if self.precision == Precision::Fp8 {
+            return self.products_in_8_bits(x, y, gradient);
+        }
+        let (weight, dx) = (self.matrix(inner, hidden), self.matrix(tokens, hidden));
+        let (low, up, fastest) =
+            (self.matrix(tokens, RANK), self.matrix(inner, RANK), Sums::fastest(self.precision));
+        let all: [(_, _, Operand, Operand, _, _); 5] = [
+            ("product, forward", y, x.into(), weight.t(), Set, fastest),
+            ("product, input's gradient", dx, y.into(), weight.into(), Set, fastest),
+            ("product, weights' gradient", gradient, y.t(), x.into(), Add, Sums::F32),
+            ("product, adapter's B", y, low.into(), up.t(), Add, Sums::F32),
+            ("product, back through B", low, y.into(), up.into(), Set, Sums::F32),
+        ];
+        for (name, out, a, b, write, sums) in all {
+            let touched = [a.stored(), b.stored(), out, out];
+            let flops = 2.0 * (out.rows * out.cols * a.shape().1) as f64;
+            let op = Op::MatMul { out, a, b, scale: 1.0 / 64.0, write, sums };
+            self.case(name, op, &touched[..3 + usize::from(write == Add)], flops);
+        }
+    }
+
+    fn products_in_8_bits(&mut self, x: Matrix, y: Matrix, gradient: Matrix) {
+        let peaks = self.carver.matrix(1, PEAKS, DType::F32);
+        let mut both = |Matrix { rows, cols, .. }, dtype| {
+            let scale = self.carver.matrix(1, 1, DType::F32);
+            let [plain, transposed] = [(rows, cols), (cols, rows)]
+                .map(|(rows, cols)| Scaled { codes: self.carver.matrix(rows, cols, dtype), scale });
+            (
+                Quantized {
+                    rows,
+                    plain: Some(plain.codes),
+                    transposed: Some(transposed.codes),
+                    scale,
+                },
+                [plain, transposed],
+            )
+        };
+        let [(of_x, xs), (of_dy, dys), (of_weight, weights)] =
+            [both(x, DType::E4M3), both(y, DType::E5M2), both(gradient, DType::E4M3)];
+        // These codes are also the bytes of a scale of 1, and the zeros after it.
+        let mut run = Vec::from_iter((0..RUN as u64).map(|at| crate::random::signed(1, at)));
+        run.extend(DType::E4M3.decode(&1f32.to_le_bytes()));
+        run.resize(RUN_BYTES, 0.0);
+        let runs = self.given(gradient.rows * gradient.cols / RUN, RUN_BYTES, DType::E4M3, run);
+
+        // One pass finds the peak, and the next rounds.
+        self.moves(Op::Quantize { out: of_x, x, peaks }, &[x, x, xs[0].codes, xs[1].codes]);
+        self.case(
+            "quantize, gradients",
+            Op::Quantize { out: of_dy, x: y, peaks },
+            &[y, y, dys[0].codes, dys[1].codes],
+            0.0,
+        );
+        self.moves(
+            Op::Unpack { out: of_weight, runs, peaks },
+            &[runs, weights[0].codes, weights[1].codes],
+        );
+        for (name, out, a, b, write) in [
+            ("product, forward", y, xs[0], weights[0], Set),
+            ("product, input's gradient", x, dys[0], weights[1], Set),
+            ("product, weights' gradient", gradient, dys[1], xs[1], Add),
+        ] {
+            let flops = 2.0 * (out.rows * out.cols * a.codes.cols) as f64;
+            self.case(name, Op::ScaledMatMul { out, a, b, write }, &[a.codes, b.codes, out], flops);
+        }
+    }
+
+    fn rows(&mut self) {
+        let (Shape { tokens, hidden, .. }, epsilon) = (self.shape, 1e-5);
+        let [x, out, dy] = [(); 3].map(|()| self.matrix(tokens, hidden));
+        let (weight, sums) = (self.matrix(1, hidden), self.typed(1, hidden, DType::F32));
+        let (inverses, wide) =
+            (self.typed(tokens, 1, DType::F32), self.typed(tokens, hidden, DType::F32));
+        let angles =
+            self.given(tokens, HEAD_DIM, DType::F32, vec![std::f32::consts::FRAC_1_SQRT_2]);
+        let rows = self.given(tokens, 1, DType::U32, (0..tokens).map(|row| row as f32).collect());
+        self.moves(Op::Copy { out, x }, &[out, x]);
+        self.moves(Op::Zero { out }, &[out]);
+        let narrowed = Matrix { dtype: DType::Bf16, ..out };
+        self.moves(Op::Narrow { out: narrowed, x: wide }, &[narrowed, wide]);
+        self.moves(Op::Gather { out, x, rows }, &[out, x]);
+        self.moves(Op::Scatter { out, x, rows }, &[out, x]);
+        self.moves(Op::AddBias { x: out, bias: weight }, &[out, out]);
+        self.moves(
+            Op::Dropout { out, x, probability: 0.1, key: 1, first_row: 0, write: Set },
+            &[out, x],
+        );
+        self.moves(Op::RmsNorm { out, x, weight, epsilon }, &[out, x]);
+        self.moves(
+            Op::RmsNormBackward { dx: out, dy, x, weight, epsilon, write: Add },
+            &[out, out, dy, x],
+        );
+        self.moves(Op::RmsNormWeightGradient { out: sums, dy, x, inverses, epsilon }, &[dy, x]);
+        self.moves(Op::SumRows { out: sums, x }, &[x]);
+        self.moves(Op::Rope { x, angles, turn: Turn::Forward }, &[x, x, angles]);
+        self.moves(Op::SwiGlu { out, gate: x, up: dy }, &[out, x, dy]);
+        self.moves(Op::SwiGluBackward { gate: x, up: out, dy }, &[x, x, out, out, dy]);
+
+        let targets = tokens / 32;
+        let (logits, losses) =
+            (self.matrix(targets, 32 * hidden), self.typed(targets, 1, DType::F32));
+        let labels = rows.row_range(0..targets);
+        self.moves(Op::CrossEntropy { logits, labels, losses, scale: 1.0 }, &[logits, logits]);
+    }
+
+    fn attention(&mut self) {
+        let Shape { tokens, row_length, hidden } = self.shape;
+        let [out, q, d_out, dq] = [(); 4].map(|()| self.matrix(tokens, hidden));
+        let [k, v, dk, dv] = [(); 4].map(|()| self.matrix(tokens, (hidden / 4).max(HEAD_DIM)));
+        let [lse, delta] = [(); 2].map(|()| self.typed(hidden / HEAD_DIM, tokens, DType::F32));
+        let starts = (0..tokens).map(|token| token / row_length * row_length);
+        let bounds = starts.flat_map(|start| [start as f32, (start + row_length) as f32]).collect();
+        let bounds = self.given(tokens, 2, DType::U32, bounds);
+        let forward = Attention { out, lse, q, k, v, bounds, head_dim: HEAD_DIM, window: None };
+        // As is usual, the backward pass counts for five products over the visible half.
+        let product = (tokens * row_length * hidden) as f64;
+        self.case("attention", Op::Attention(forward), &[out, q, k, v], 2.0 * product);
+        let backward = Op::AttentionBackward { forward, d_out, dq, dk, dv, delta };
+        self.case(backward.name(), backward, &[out, q, k, v, d_out, dq, dk, dv], 5.0 * product);
+    }
+}

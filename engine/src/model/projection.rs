@@ -1,0 +1,163 @@
+//! The three products of a projection's own weights, in the model's precision.
+
+use rpipe_devices::Write::{Add, Set};
+use rpipe_devices::fp8::{MULTIPLE, PEAKS};
+use rpipe_devices::{Carver, DType, Matrix, Op, Quantized, Region, Scaled, Sums, Write};
+
+use crate::Result;
+use crate::tensors::Place;
+use crate::unit::Ops;
+
+/// `W`, which is `[outputs, inputs]`. Only sums over its width may be in f16: those over tokens, like
+/// the head's and the adapters', are f32.
+#[derive(Clone, Copy)]
+pub(super) struct Projection(pub Place);
+
+/// Room for the 8-bit factors of one pass. Activations and weights are E4M3, and gradients E5M2.
+struct Factors {
+    x: Factor,
+    weight: Factor,
+    dy: Factor,
+    /// Only if the weights are trained.
+    dy_transposed: Factor,
+    peaks: Matrix,
+}
+
+/// Room for a matrix or its transpose.
+#[derive(Clone, Copy)]
+struct Factor {
+    codes: Region,
+    scale: Matrix,
+    shape: (usize, usize),
+    dtype: DType,
+}
+
+impl Projection {
+    /// The scratch that its passes need.
+    pub fn scratch_bytes(self, tokens: usize) -> usize {
+        if self.0.is_packed() { Carver::measure(|carver| self.factors(carver, tokens)) } else { 0 }
+    }
+
+    /// `y (+)= x·Wᵀ`.
+    pub fn forward(
+        self,
+        ops: &mut Ops,
+        scratch: Region,
+        y: Matrix,
+        write: Write,
+        x: Matrix,
+    ) -> Result<()> {
+        if !self.0.is_packed() {
+            let (a, b) = (x.into(), ops.weight(self.0).t());
+            return ops.run(Op::MatMul {
+                out: y,
+                a,
+                b,
+                scale: 1.0,
+                write,
+                sums: Sums::fastest(ops.precision),
+            });
+        }
+        let Factors { x: input, weight, peaks, .. } =
+            self.factors(&mut Carver::new(scratch), x.rows());
+        let (a, b) = (input.plain(), weight.plain());
+        ops.run(Op::Quantize { out: input.holding(Some(a), None), x, peaks })?;
+        ops.run(Op::Unpack { out: weight.holding(Some(b), None), runs: ops.runs(self.0), peaks })?;
+        ops.run(Op::ScaledMatMul { out: y, a, b, write })
+    }
+
+    /// Adds `dyᵀ·x` to the gradient if `W` is trained, and sets `dx = dy·W` if that is wanted.
+    pub fn backward(
+        self,
+        ops: &mut Ops,
+        scratch: Region,
+        dx: Option<Matrix>,
+        dy: Matrix,
+        x: Matrix,
+    ) -> Result<()> {
+        let gradient = self.0.trained.then(|| ops.gradient(self.0)).transpose()?;
+        if self.0.is_packed() {
+            return self.backward_in_8_bits(ops, scratch, [dx, gradient], dy, x);
+        }
+        if let Some(gradient) = gradient {
+            ops.product(gradient, Add, 1.0, dy.t(), x)?;
+        }
+        let Some(out) = dx else { return Ok(()) };
+        let (a, b) = (dy.into(), ops.weight(self.0).into());
+        ops.run(Op::MatMul {
+            out,
+            a,
+            b,
+            scale: 1.0,
+            write: Set,
+            sums: Sums::fastest(ops.precision),
+        })
+    }
+
+    fn backward_in_8_bits(
+        self,
+        ops: &mut Ops,
+        scratch: Region,
+        [dx, gradient]: [Option<Matrix>; 2],
+        dy: Matrix,
+        x: Matrix,
+    ) -> Result<()> {
+        let room @ Factors { peaks, .. } = self.factors(&mut Carver::new(scratch), dy.rows());
+        let (plain, transposed) =
+            (dx.map(|_| room.dy.plain()), gradient.map(|_| room.dy_transposed.transposed()));
+        if plain.or(transposed).is_some() {
+            ops.run(Op::Quantize { out: room.dy.holding(plain, transposed), x: dy, peaks })?;
+        }
+        if let Some((out, a)) = gradient.zip(transposed) {
+            let b = room.x.transposed();
+            ops.run(Op::Quantize { out: room.x.holding(None, Some(b)), x, peaks })?;
+            ops.run(Op::ScaledMatMul { out, a, b, write: Add })?;
+        }
+        let Some((out, a)) = dx.zip(plain) else { return Ok(()) };
+        let b = room.weight.transposed();
+        ops.run(Op::Unpack {
+            out: room.weight.holding(None, Some(b)),
+            runs: ops.runs(self.0),
+            peaks,
+        })?;
+        ops.run(Op::ScaledMatMul { out, a, b, write: Set })
+    }
+
+    fn factors(self, carver: &mut Carver, tokens: usize) -> Factors {
+        let Place { rows: outputs, cols: inputs, trained, .. } = self.0;
+        let mut factor = |shape @ (rows, cols): (usize, usize), dtype| Factor {
+            codes: carver.region(rows.next_multiple_of(MULTIPLE) * cols),
+            scale: carver.matrix(1, 1, DType::F32),
+            shape,
+            dtype,
+        };
+        let dy = factor((tokens, outputs), DType::E5M2);
+        let second = factor((if trained { tokens } else { 0 }, outputs), DType::E5M2);
+        Factors {
+            x: factor((tokens, inputs), DType::E4M3),
+            weight: factor((outputs, inputs), DType::E4M3),
+            dy,
+            dy_transposed: Factor { codes: second.codes, ..dy },
+            peaks: carver.matrix(1, PEAKS, DType::F32),
+        }
+    }
+}
+
+impl Factor {
+    fn plain(self) -> Scaled {
+        Scaled {
+            codes: self.codes.matrix(self.shape.0, self.shape.1, self.dtype),
+            scale: self.scale,
+        }
+    }
+
+    fn transposed(self) -> Scaled {
+        let padded = self.shape.0.next_multiple_of(MULTIPLE);
+        Scaled { codes: self.codes.matrix(self.shape.1, padded, self.dtype), scale: self.scale }
+    }
+
+    fn holding(self, plain: Option<Scaled>, transposed: Option<Scaled>) -> Quantized {
+        let [plain, transposed] = [plain, transposed].map(|form| form.map(|form| form.codes));
+        Quantized { rows: self.shape.0, plain, transposed, scale: self.scale }
+    }
+}
