@@ -79,7 +79,7 @@ fn open_one(name: DeviceName, sharing: usize) -> Result<Arc<dyn Device>> {
         }
         DeviceName::Cuda(ordinal) => {
             let gpu = Cuda::open(ordinal)?;
-            gpu.verify()?;
+            gpu.verify(rpipe_devices::Precision::Bf16)?;
             Ok(Arc::new(gpu))
         }
     }

@@ -1,11 +1,8 @@
 // The operands of attention, and which tokens see which.
-#pragma once
-
-#include "tiles.cuh"
 
 // Mirrored by `AttentionArgs` in the Rust code.
 struct Attention {
-    View<bf16> out, q, k, v;
+    View<Real> out, q, k, v;
     View<float> lse;
     View<u32> bounds;
     int tokens;

@@ -3,9 +3,6 @@
 // Both rebuild the weights P = exp(scale · Q·Kᵀ − lse). With delta = Σ dO · O for each query, and
 // dS = P · (dO·Vᵀ − delta):  dQ = scale · dS·K,  dK = scale · dSᵀ·Q,  dV = Pᵀ·dO.
 // The kernel for dQ runs first, and leaves delta for the other.
-#pragma once
-
-#include "attention.cuh"
 
 // Two tiles of each of two matrices: one pair is multiplied while the next one loads.
 template <int ROWS, int DIM>
@@ -22,13 +19,13 @@ struct Stages {
 
 // One query's delta, summed by the four lanes that hold its row.
 template <int DIM>
-DEVICE float delta_of(const Attention& a, View<bf16> d_out, int head, int query) {
+DEVICE float delta_of(const Attention& a, View<Real> d_out, int head, int query) {
     float sum = 0.0f;
     UNROLL
     for (int pass = 0; pass < DIM / (QUAD * CHUNK); pass++) {
         const int col = head * DIM + (pass * QUAD + lane() % QUAD) * CHUNK;
-        const Chunk outs = widen(load((const Packed*)a.out.at(query, col)));
-        const Chunk d_outs = widen(load((const Packed*)d_out.at(query, col)));
+        const Chunk outs = widen<Real>(load((const Packed*)a.out.at(query, col)));
+        const Chunk d_outs = widen<Real>(load((const Packed*)d_out.at(query, col)));
         UNROLL
         for (int i = 0; i < CHUNK; i++) sum += outs[i] * d_outs[i];
     }
@@ -37,7 +34,7 @@ DEVICE float delta_of(const Attention& a, View<bf16> d_out, int head, int query)
 
 // Grid: (heads, blocks of queries).
 template <int DIM>
-DEVICE void query_gradients(const Attention& a, View<bf16> d_out, View<bf16> dq,
+DEVICE void query_gradients(const Attention& a, View<Real> d_out, View<Real> dq,
                             View<float> deltas) {
     // The wider head needs more registers for its sums, and so meets fewer keys at a time.
     constexpr int STEP = 4096 / DIM;
@@ -97,7 +94,7 @@ DEVICE void query_gradients(const Attention& a, View<bf16> d_out, View<bf16> dq,
 
 // Grid: (key and value heads, blocks of keys). Rows are keys here, and columns are queries.
 template <int DIM>
-DEVICE void key_value_gradients(const Attention& a, View<bf16> d_out, View<bf16> dk, View<bf16> dv,
+DEVICE void key_value_gradients(const Attention& a, View<Real> d_out, View<Real> dk, View<Real> dv,
                                 View<float> deltas) {
     // Two sets of sums leave no registers for the own rows, which stay in shared memory.
     constexpr int STEP = 2048 / DIM;
@@ -161,22 +158,22 @@ DEVICE void key_value_gradients(const Attention& a, View<bf16> d_out, View<bf16>
     values.write(dv, kv_head, first, a.tokens);
 }
 
-KERNEL(ATTENTION_THREADS, attention_dq_64, Attention a, View<bf16> d_out, View<bf16> dq,
-       View<float> deltas) {
+REAL_KERNEL(ATTENTION_THREADS, attention_dq_64, Attention a, View<Real> d_out, View<Real> dq,
+            View<float> deltas) {
     query_gradients<64>(a, d_out, dq, deltas);
 }
 
-KERNEL(ATTENTION_THREADS, attention_dq_128, Attention a, View<bf16> d_out, View<bf16> dq,
-       View<float> deltas) {
+REAL_KERNEL(ATTENTION_THREADS, attention_dq_128, Attention a, View<Real> d_out, View<Real> dq,
+            View<float> deltas) {
     query_gradients<128>(a, d_out, dq, deltas);
 }
 
-KERNEL(ATTENTION_THREADS, attention_dkv_64, Attention a, View<bf16> d_out, View<bf16> dk,
-       View<bf16> dv, View<float> deltas) {
+REAL_KERNEL(ATTENTION_THREADS, attention_dkv_64, Attention a, View<Real> d_out, View<Real> dk,
+            View<Real> dv, View<float> deltas) {
     key_value_gradients<64>(a, d_out, dk, dv, deltas);
 }
 
-KERNEL(ATTENTION_THREADS, attention_dkv_128, Attention a, View<bf16> d_out, View<bf16> dk,
-       View<bf16> dv, View<float> deltas) {
+REAL_KERNEL(ATTENTION_THREADS, attention_dkv_128, Attention a, View<Real> d_out, View<Real> dk,
+            View<Real> dv, View<float> deltas) {
     key_value_gradients<128>(a, d_out, dk, dv, deltas);
 }

@@ -1,7 +1,4 @@
 // Attention with a running softmax, as in FlashAttention-2. Grid: (heads, blocks of queries).
-#pragma once
-
-#include "attention.cuh"
 
 template <int DIM>
 DEVICE void attend(const Attention& a) {
@@ -78,5 +75,5 @@ DEVICE void attend(const Attention& a) {
     own.write(a.out, head, first, a.tokens);
 }
 
-KERNEL(ATTENTION_THREADS, attention_64, Attention a) { attend<64>(a); }
-KERNEL(ATTENTION_THREADS, attention_128, Attention a) { attend<128>(a); }
+REAL_KERNEL(ATTENTION_THREADS, attention_64, Attention a) { attend<64>(a); }
+REAL_KERNEL(ATTENTION_THREADS, attention_128, Attention a) { attend<128>(a); }

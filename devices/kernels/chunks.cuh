@@ -31,8 +31,10 @@ DEVICE float minus_infinity() { return from_bits(0xff800000u); }
 
 DEVICE bool is_whole(const void* start, i64 left) { return left >= CHUNK && (u64)start % 16 == 0; }
 
-// In these functions `left` counts the elements up to the row's end. Those beyond it read as zero.
-DEVICE Packed load_packed(const bf16* from, i64 left) {
+// In these functions T has 16 bits, and `left` counts the elements up to the row's end. Those
+// beyond it read as zero.
+template <typename T>
+DEVICE Packed load_packed(const T* from, i64 left) {
     if (is_whole(from, left)) return load((const Packed*)from);
     Packed packed = {};
     UNROLL
@@ -42,27 +44,30 @@ DEVICE Packed load_packed(const bf16* from, i64 left) {
     return packed;
 }
 
-DEVICE void store_packed(bf16* to, i64 left, Packed packed) {
+template <typename T>
+DEVICE void store_packed(T* to, i64 left, Packed packed) {
     if (is_whole(to, left)) return store((Packed*)to, packed);
     UNROLL
     for (int i = 0; i < CHUNK; i++) {
-        if (i < left) store(to + i, (bf16)(packed.word[i / 2] >> (i % 2 * 16)));
+        if (i < left) store(to + i, (T)(u16)(packed.word[i / 2] >> (i % 2 * 16)));
     }
 }
 
+template <typename T>
 DEVICE Chunk widen(Packed packed) {
     Chunk chunk;
     UNROLL
-    for (int i = 0; i < CHUNK / 2; i++) {
-        chunk[2 * i] = from_bits(packed.word[i] << 16);
-        chunk[2 * i + 1] = from_bits(packed.word[i] & 0xffff0000u);
-    }
+    for (int i = 0; i < CHUNK / 2; i++)
+        widen_pair<T>(packed.word[i], chunk[2 * i], chunk[2 * i + 1]);
     return chunk;
 }
 
-DEVICE Chunk load_chunk(const bf16* from, i64 left) { return widen(load_packed(from, left)); }
+template <typename T>
+DEVICE Chunk load_chunk(const T* from, i64 left) {
+    return widen<T>(load_packed(from, left));
+}
 
-DEVICE Chunk load_chunk(const float* from, i64 left) {
+DEVICE Chunk load_floats(const float* from, i64 left) {
     Chunk chunk;
     if (is_whole(from, left)) {
         const Packed low = load((const Packed*)from), high = load((const Packed*)from + 1);
@@ -78,15 +83,18 @@ DEVICE Chunk load_chunk(const float* from, i64 left) {
     return chunk;
 }
 
-DEVICE void store_chunk(bf16* to, i64 left, Chunk chunk) {
+template <typename T>
+DEVICE void store_chunk(T* to, i64 left, Chunk chunk) {
     Packed packed;
     UNROLL
-    for (int i = 0; i < CHUNK / 2; i++) packed.word[i] = round_pair(chunk[2 * i], chunk[2 * i + 1]);
+    for (int i = 0; i < CHUNK / 2; i++)
+        packed.word[i] = round_pair<T>(chunk[2 * i], chunk[2 * i + 1]);
     store_packed(to, left, packed);
 }
 
 // Stores `chunk`, or with `add` its sum with what is there.
-DEVICE void write_chunk(bf16* to, i64 left, Chunk chunk, bool add) {
+template <typename T>
+DEVICE void write_chunk(T* to, i64 left, Chunk chunk, bool add) {
     if (add) {
         const Chunk old = load_chunk(to, left);
         UNROLL

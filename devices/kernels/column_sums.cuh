@@ -1,9 +1,6 @@
 // Sums down the columns, into an f32 row: the gradients of biases and of norm weights.
 //
 // A block owns one chunk of the output, and its threads share the rows out in a fixed order.
-#pragma once
-
-#include "chunks.cuh"
 
 constexpr int COLUMN_THREADS = 256;
 constexpr int COLUMN_WARPS = COLUMN_THREADS / WARP;
@@ -26,7 +23,7 @@ DEVICE void add_over_block(View<float> out, i64 cols, Chunk sums) {
     store(out.at(0, col), load(out.at(0, col)) + total);
 }
 
-KERNEL(COLUMN_THREADS, sum_rows, View<float> out, View<bf16> x, i64 rows, i64 cols) {
+REAL_KERNEL(COLUMN_THREADS, sum_rows, View<float> out, View<Real> x, i64 rows, i64 cols) {
     const i64 col = (i64)blockIdx.x * CHUNK;
     Chunk sums = {};
     for (i64 row = threadIdx.x; row < rows; row += COLUMN_THREADS) {
@@ -38,8 +35,8 @@ KERNEL(COLUMN_THREADS, sum_rows, View<float> out, View<bf16> x, i64 rows, i64 co
 }
 
 // `inverses` is what inverse_rms wrote.
-KERNEL(COLUMN_THREADS, rms_norm_weight_gradient, View<float> out, View<bf16> dy, View<bf16> x,
-       View<float> inverses, i64 rows, i64 per_row, i64 width) {
+REAL_KERNEL(COLUMN_THREADS, rms_norm_weight_gradient, View<float> out, View<Real> dy, View<Real> x,
+            View<float> inverses, i64 rows, i64 per_row, i64 width) {
     const i64 col = (i64)blockIdx.x * CHUNK;
     Chunk sums = {};
     for (i64 index = threadIdx.x; index < rows * per_row; index += COLUMN_THREADS) {

@@ -1,7 +1,4 @@
 // The loss and its gradient, one block to a row of logits, in two passes over the row.
-#pragma once
-
-#include "chunks.cuh"
 
 constexpr int LOSS_THREADS = 512;
 constexpr int LOSS_WARPS = LOSS_THREADS / WARP;
@@ -36,8 +33,8 @@ DEVICE ExpSum over_block(ExpSum own) {
     return other.over_lanes(LOSS_WARPS);
 }
 
-KERNEL(LOSS_THREADS, cross_entropy, View<bf16> logits, View<u32> labels, View<float> losses,
-       float scale, i64 cols) {
+REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, View<float> losses,
+            float scale, i64 cols) {
     const i64 row = blockIdx.x, first = threadIdx.x * CHUNK, step = LOSS_THREADS * CHUNK;
     const i64 label = load(labels.at(row, 0));
     if (label >= cols) return trap();

@@ -1,8 +1,19 @@
 // Every kernel, as one translation unit. It needs no header of the CUDA toolkit.
 
-#include "attention_backward.cuh"
-#include "attention_forward.cuh"
-#include "column_sums.cuh"
-#include "cross_entropy.cuh"
-#include "elementwise.cuh"
-#include "rms_norm.cuh"
+#include "chunks.cuh"
+#include "moves.cuh"
+#include "places.cuh"
+
+namespace in_bf16 {
+using Real = bf16;
+#define REAL_KERNEL(threads, name, ...) KERNEL(threads, name, __VA_ARGS__)
+#include "arithmetic.cuh"
+#undef REAL_KERNEL
+}  // namespace in_bf16
+
+namespace in_f16 {
+using Real = f16;
+#define REAL_KERNEL(threads, name, ...) KERNEL(threads, name##_f16, __VA_ARGS__)
+#include "arithmetic.cuh"
+#undef REAL_KERNEL
+}  // namespace in_f16

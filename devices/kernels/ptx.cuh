@@ -7,7 +7,16 @@
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
-using bf16 = unsigned short;  // the bits; arithmetic is in f32
+using u16 = unsigned short;
+
+// The types that values are stored in. They are only bits: arithmetic is in f32.
+enum class bf16 : u16 {};
+enum class f16 : u16 {};
+
+template <typename T, typename Other>
+constexpr bool SAME = false;
+template <typename T>
+constexpr bool SAME<T, T> = true;
 
 // 16 bytes as they are stored.
 struct alignas(16) Packed {
@@ -85,20 +94,46 @@ DEVICE void load_matrices_transposed(u32 (&to)[4], u32 row) {
                  : "memory");
 }
 
+#define MMA(type)                                                                  \
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+                 ".f32 "                                                           \
+                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+                 : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high))
+
 // sum[16×8] += a[16×16] · b[16×8] on the tensor cores, by the whole warp.
+template <typename T>
 DEVICE void mma(float (&sum)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
-    asm volatile(
-        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b_low), "r"(b_high));
+    if constexpr (SAME<T, f16>) {
+        MMA("f16");
+    } else {
+        MMA("bf16");
+    }
 }
 
-// Two values rounded to the nearest bf16. The instruction takes the upper half first.
+// Two values rounded to the nearest T. The instructions take the upper half first. Without
+// `.satfinite`, what is too large becomes infinite, which is how loss scaling learns of it.
+template <typename T>
 DEVICE u32 round_pair(float low, float high) {
     u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    if constexpr (SAME<T, f16>) {
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
     return pair;
+}
+
+template <typename T>
+DEVICE void widen_pair(u32 pair, float& low, float& high) {
+    if constexpr (SAME<T, f16>) {
+        asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h;}"
+            : "=f"(low), "=f"(high)
+            : "r"(pair));
+    } else {
+        low = __uint_as_float(pair << 16);
+        high = __uint_as_float(pair & 0xffff0000u);
+    }
 }
 
 DEVICE float fast_exp2(float power) {

@@ -2,9 +2,6 @@
 //
 // A group belongs to `lanes` lanes of one warp, so its sums need no shared memory. The host picks
 // fewer than 32 for a narrow group, which keeps every lane busy.
-#pragma once
-
-#include "chunks.cuh"
 
 constexpr int NORM_THREADS = 128;
 
@@ -23,14 +20,14 @@ struct Group {
         end = row < rows ? width : 0;
     }
 
-    DEVICE bf16* in(View<bf16> matrix, int at) const { return matrix.at(row, col + at); }
-    DEVICE Chunk read(View<bf16> matrix, int at) const {
+    DEVICE Real* in(View<Real> matrix, int at) const { return matrix.at(row, col + at); }
+    DEVICE Chunk read(View<Real> matrix, int at) const {
         return load_chunk(in(matrix, at), end - at);
     }
 };
 
 // 1 / √(mean(x²) + epsilon) over the group. The whole warp must call it.
-DEVICE float inverse_root(const Group& group, View<bf16> x, float epsilon, int width, int lanes) {
+DEVICE float inverse_root(const Group& group, View<Real> x, float epsilon, int width, int lanes) {
     float squares = 0.0f;
     for (int at = group.first; at < group.end; at += group.step) {
         const Chunk xs = group.read(x, at);
@@ -40,15 +37,15 @@ DEVICE float inverse_root(const Group& group, View<bf16> x, float epsilon, int w
     return 1.0f / sqrtf(lane_sum(squares, lanes) / width + epsilon);
 }
 
-KERNEL(NORM_THREADS, inverse_rms, View<bf16> x, View<float> out, float epsilon, i64 rows,
-       i64 per_row, i64 width, i64 lanes) {
+REAL_KERNEL(NORM_THREADS, inverse_rms, View<Real> x, View<float> out, float epsilon, i64 rows,
+            i64 per_row, i64 width, i64 lanes) {
     const Group group(rows, per_row, width, lanes);
     const float inverse = inverse_root(group, x, epsilon, width, lanes);
     if (group.first == 0 && group.end > 0) store(out.at(group.row, group.col / width), inverse);
 }
 
-KERNEL(NORM_THREADS, rms_norm, View<bf16> x, View<bf16> weight, View<bf16> out, float epsilon,
-       i64 rows, i64 per_row, i64 width, i64 lanes) {
+REAL_KERNEL(NORM_THREADS, rms_norm, View<Real> x, View<Real> weight, View<Real> out, float epsilon,
+            i64 rows, i64 per_row, i64 width, i64 lanes) {
     const Group group(rows, per_row, width, lanes);
     const float inverse = inverse_root(group, x, epsilon, width, lanes);
     for (int at = group.first; at < group.end; at += group.step) {
@@ -61,8 +58,8 @@ KERNEL(NORM_THREADS, rms_norm, View<bf16> x, View<bf16> weight, View<bf16> out, 
 }
 
 // With g = dy · weight and r the inverse root: dx = r · (g − x · r² · mean(g · x)).
-KERNEL(NORM_THREADS, rms_norm_backward, View<bf16> x, View<bf16> weight, View<bf16> dx,
-       View<bf16> dy, float epsilon, i64 add, i64 rows, i64 per_row, i64 width, i64 lanes) {
+REAL_KERNEL(NORM_THREADS, rms_norm_backward, View<Real> x, View<Real> weight, View<Real> dx,
+            View<Real> dy, float epsilon, i64 add, i64 rows, i64 per_row, i64 width, i64 lanes) {
     const Group group(rows, per_row, width, lanes);
     float squares = 0.0f, dot = 0.0f;
     for (int at = group.first; at < group.end; at += group.step) {

@@ -3,9 +3,6 @@
 // A block of four warps owns 64 tokens of one head, 16 to a warp, and walks over the tokens that
 // they meet. No kernel takes more than 48 KiB of shared memory, so two blocks fit on an SM of any
 // supported card, and one computes while the other waits.
-#pragma once
-
-#include "chunks.cuh"
 
 constexpr int ATTENTION_THREADS = 128;
 constexpr int WARP_ROWS = 16;
@@ -41,7 +38,7 @@ struct Sums {
 // ROWS tokens of one head in shared memory.
 template <int ROWS, int DIM>
 struct Tile {
-    static constexpr int BYTES = ROWS * DIM * sizeof(bf16);
+    static constexpr int BYTES = ROWS * DIM * sizeof(Real);
     static constexpr int CHUNKS = DIM / CHUNK;
     static constexpr int ROWS_PER_PASS = ATTENTION_THREADS / CHUNKS;
     static_assert(ROWS % ROWS_PER_PASS == 0 && CHUNKS % 8 == 0, "the block covers whole rows");
@@ -55,12 +52,12 @@ struct Tile {
     }
 
     // Starts to load the tokens from `first` on. Rows past the last token become zeros.
-    DEVICE void fetch(View<bf16> from, int head, int first, int tokens) const {
+    DEVICE void fetch(View<Real> from, int head, int first, int tokens) const {
         const int chunk = threadIdx.x % CHUNKS;
         UNROLL
         for (int pass = 0; pass < ROWS / ROWS_PER_PASS; pass++) {
             const int row = pass * ROWS_PER_PASS + threadIdx.x / CHUNKS;
-            const bf16* source = from.at(min(first + row, tokens - 1), head * DIM + chunk * CHUNK);
+            const Real* source = from.at(min(first + row, tokens - 1), head * DIM + chunk * CHUNK);
             copy_async(at(row, chunk), source, first + row < tokens);
         }
     }
@@ -73,12 +70,13 @@ struct Tile {
             for (int half = 0; half < 2; half++) {
                 const float* pair = &sums.value[group][2 * half];
                 const u32 chunk = at(warp_row() + sums.row(half), group);
-                store_shared(chunk + lane() % QUAD * sizeof(u32), round_pair(pair[0], pair[1]));
+                store_shared(chunk + lane() % QUAD * sizeof(u32),
+                             round_pair<Real>(pair[0], pair[1]));
             }
         }
     }
 
-    DEVICE void write(View<bf16> to, int head, int first, int tokens) const {
+    DEVICE void write(View<Real> to, int head, int first, int tokens) const {
         const int chunk = threadIdx.x % CHUNKS;
         UNROLL
         for (int pass = 0; pass < ROWS / ROWS_PER_PASS; pass++) {
@@ -123,8 +121,8 @@ DEVICE Sums<ROWS> dot_rows(const Left& left, Tile<ROWS, DIM> right) {
         for (int pair = 0; pair < ROWS / 16; pair++) {
             const int row = 16 * pair + lane() / 16 * 8 + lane() % 8;
             load_matrices(b, right.at(row, 2 * slice + lane() / 8 % 2));
-            mma(sums.value[2 * pair], a, b[0], b[1]);
-            mma(sums.value[2 * pair + 1], a, b[2], b[3]);
+            mma<Real>(sums.value[2 * pair], a, b[0], b[1]);
+            mma<Real>(sums.value[2 * pair + 1], a, b[2], b[3]);
         }
     }
     return sums;
@@ -137,14 +135,14 @@ DEVICE void add_weighted_rows(Sums<DIM>& sums, const Sums<ROWS>& weights, Tile<R
     UNROLL
     for (int slice = 0; slice < ROWS / 16; slice++) {
         const float *low = weights.value[2 * slice], *high = weights.value[2 * slice + 1];
-        const u32 a[4] = {round_pair(low[0], low[1]), round_pair(low[2], low[3]),
-                          round_pair(high[0], high[1]), round_pair(high[2], high[3])};
+        const u32 a[4] = {round_pair<Real>(low[0], low[1]), round_pair<Real>(low[2], low[3]),
+                          round_pair<Real>(high[0], high[1]), round_pair<Real>(high[2], high[3])};
         UNROLL
         for (int pair = 0; pair < DIM / 16; pair++) {
             u32 b[4];
             load_matrices_transposed(b, tile.at(16 * slice + lane() % 16, 2 * pair + lane() / 16));
-            mma(sums.value[2 * pair], a, b[0], b[1]);
-            mma(sums.value[2 * pair + 1], a, b[2], b[3]);
+            mma<Real>(sums.value[2 * pair], a, b[0], b[1]);
+            mma<Real>(sums.value[2 * pair + 1], a, b[2], b[3]);
         }
     }
 }

@@ -10,6 +10,7 @@ const HEADS: usize = 2;
 
 struct Batch {
     lengths: Vec<usize>,
+    dtype: DType,
     head_dim: usize,
     window: Option<usize>,
     /// Seeds the values of each example.
@@ -18,12 +19,13 @@ struct Batch {
 
 impl Batch {
     /// Lengths and windows on and beside the borders of tiles.
-    fn drawn(seed: u64) -> Self {
+    fn drawn(seed: u64, dtype: DType) -> Self {
         const SIZES: [usize; 12] = [1, 2, 15, 16, 17, 31, 33, 63, 64, 65, 128, 200];
         let size = |position| SIZES[random::bits(seed, position) as usize % SIZES.len()];
         let examples = 1 + seed % 4;
         Self {
             lengths: (0..examples).map(size).collect(),
+            dtype,
             head_dim: if seed.is_multiple_of(5) { 128 } else { 64 },
             window: (!seed.is_multiple_of(3)).then(|| size(examples)),
             keys: (0..examples).map(|example| random::bits(seed, 100 + example)).collect(),
@@ -52,11 +54,11 @@ impl Batch {
             stream.upload(region, &host, 0).unwrap();
             region.matrix(tokens, values.len() / tokens, dtype)
         };
-        let (inputs, bounds) = (upload(&values, DType::Bf16), upload(&spans, DType::U32));
+        let (inputs, bounds) = (upload(&values, self.dtype), upload(&spans, DType::U32));
         let results = carver.region(tokens * width * 2);
         let parts = [0..wide, wide..2 * wide, 2 * wide..width - dim, width - dim..width];
         let [d_out, q, k, v] = parts.clone().map(|cols| inputs.col_range(cols));
-        let outputs = results.matrix(tokens, width, DType::Bf16);
+        let outputs = results.matrix(tokens, width, self.dtype);
         let [out, dq, dk, dv] = parts.map(|cols| outputs.col_range(cols));
         let [lse, delta] = [(); 2].map(|()| carver.matrix(HEADS, tokens, DType::F32));
         let forward = Attention { out, lse, q, k, v, bounds, head_dim: dim, window: self.window };
@@ -66,7 +68,7 @@ impl Batch {
         let host = arena.take(results.bytes());
         stream.download(&host, 0, results).unwrap();
         stream.record().unwrap().synchronize().unwrap();
-        host.read(|bytes| DType::Bf16.decode(bytes)).chunks(width).map(<[f32]>::to_vec).collect()
+        host.read(|bytes| self.dtype.decode(bytes)).chunks(width).map(<[f32]>::to_vec).collect()
     }
 }
 
@@ -74,8 +76,11 @@ impl Batch {
 fn every_token_matches_the_cpu_in_any_packing() {
     in_child(|| {
         let (gpu, cpu) = (Cuda::open(0).unwrap(), Cpu::open(cpu::Options::default()).unwrap());
-        for seed in 0..48 {
-            let batch = Batch::drawn(seed);
+        let in_bf16 = (0..48).map(|seed| (seed, DType::Bf16, 0.01));
+        for (seed, dtype, limit) in
+            in_bf16.chain((48..60).map(|seed| (seed, DType::F16, 0.01 / 8.0)))
+        {
+            let batch = Batch::drawn(seed, dtype);
             for (token, (found, expected)) in
                 batch.run(&gpu).iter().zip(batch.run(&cpu)).enumerate()
             {
@@ -83,7 +88,7 @@ fn every_token_matches_the_cpu_in_any_packing() {
                 let size: f32 = expected.iter().map(|value| value * value).sum();
                 let (lengths, window) = (&batch.lengths, batch.window);
                 let error = (miss / size).sqrt();
-                assert!(error < 0.01, "token {token} of {lengths:?}, window {window:?}: {error}");
+                assert!(error < limit, "token {token} of {lengths:?}, window {window:?}: {error}");
             }
         }
     });
@@ -94,8 +99,16 @@ fn every_token_matches_the_cpu_in_any_packing() {
 fn an_example_does_not_move_with_its_neighbours_or_the_order_of_blocks() {
     in_child(|| {
         let gpu = Cuda::open(0).unwrap();
-        let run =
-            |keys| Batch { lengths: vec![45, 90, 30], head_dim: 64, window: None, keys }.run(&gpu);
+        let run = |keys| {
+            Batch {
+                lengths: vec![45, 90, 30],
+                dtype: DType::Bf16,
+                head_dim: 64,
+                window: None,
+                keys,
+            }
+            .run(&gpu)
+        };
         let (first, second) = (run(vec![1, 2, 3]), run(vec![4, 2, 5]));
         assert!(first[45..135] == second[45..135]);
         assert!(first[44] != second[44] && first[135] != second[135]);

@@ -1,28 +1,52 @@
 //! The CUDA back end's results: its host code and kernels, on the stand-in, against the CPU.
 
 use rpipe_devices::cuda::{self, Cuda};
-use rpipe_devices::{Attention, Carver, DType, Device, Error, Op, StreamRole, check};
-use rpipe_standin::{StandIn, in_child};
+use rpipe_devices::{Attention, Carver, DType, Device, Error, Op, Precision, StreamRole, check};
+use rpipe_standin::{GpuReport, Products, StandIn, in_child};
 
-#[test]
-fn every_operation_matches_the_cpu() {
+/// Checks `count` operations in `precision`, and tells what that took.
+fn check_all(precision: Precision, count: usize) -> GpuReport {
     in_child(|| {
-        let checks =
-            check::operations(&Cuda::open(0).unwrap(), rpipe_devices::Precision::Bf16).unwrap();
+        let checks = check::operations(&Cuda::open(0).unwrap(), precision).unwrap();
         println!("{checks:#?}");
-        assert_eq!(checks.len(), 18, "one check for each operation");
+        assert_eq!(checks.len(), count, "one check for each operation");
         assert!(checks.iter().all(check::OpCheck::passed));
     });
-    let report = StandIn::new().rerun().expect_clean();
-    assert_eq!(report.gpus[0].kernels.len(), 22, "every kernel ran: {report:?}");
-    assert!(report.gpus[0].products > 0);
+    StandIn::new().rerun().expect_clean().gpus.remove(0)
+}
+
+#[test]
+fn every_operation_matches_the_cpu_in_bf16() {
+    let gpu = check_all(Precision::Bf16, 18);
+    assert_eq!(gpu.kernels.len(), 22, "every kernel ran: {gpu:?}");
+    assert_eq!(gpu.products_by_kind, Products { bf16: 20, ..Products::default() });
+}
+
+#[test]
+fn every_operation_matches_the_cpu_in_f16() {
+    let gpu = check_all(Precision::F16, 18);
+    let own = gpu.kernels.keys().filter(|name| name.ends_with("_f16"));
+    assert_eq!((gpu.kernels.len(), own.count()), (22, 17), "every kernel ran: {gpu:?}");
+    let products = Products { f16: 11, f16_with_f32_sums: 21, ..Products::default() };
+    assert_eq!(gpu.products_by_kind, products);
+}
+
+#[test]
+fn a_pass_in_one_precision_does_not_vouch_for_another() {
+    in_child(|| {
+        let device = Cuda::open(0).unwrap();
+        device.verify(Precision::Bf16).unwrap();
+        let refusal = device.verify(Precision::F16).unwrap_err().to_string();
+        assert!(refusal.contains("does not match the CPU in rope ("), "{refusal}");
+    });
+    StandIn::new().wrong_kernel("rope_f16").rerun().expect_clean();
 }
 
 #[test]
 fn a_wrong_kernel_is_refused_by_name_and_not_remembered() {
     in_child(|| {
         for _ in 0..2 {
-            let refusal = Cuda::open(0).unwrap().verify();
+            let refusal = Cuda::open(0).unwrap().verify(Precision::Bf16);
             let Err(Error::Setup { problem, .. }) = refusal else { panic!("{refusal:?}") };
             assert!(
                 problem.contains("does not match the CPU in attention_backward ("),
@@ -39,7 +63,7 @@ fn a_pass_is_remembered_until_the_driver_changes() {
     in_child(|| {
         let device = Cuda::open(0).unwrap();
         let free = device.free_memory().unwrap();
-        device.verify().unwrap();
+        device.verify(Precision::Bf16).unwrap();
         assert_eq!(device.free_memory().unwrap(), free, "the check gives its memory back");
     });
     let launches = |standin: &StandIn| standin.rerun().expect_clean().gpus[0].launches();
@@ -110,7 +134,7 @@ fn rows_more_than_2_to_the_32_elements_apart_are_reached() {
 fn real_nvrtc_compiles_every_kernel_with_no_spills() {
     for arch in ["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"] {
         let kernels = cuda::compile_report(arch).unwrap();
-        assert_eq!(kernels.len(), 22);
+        assert_eq!(kernels.len(), 39);
         for kernel in kernels {
             assert!(kernel.registers > 8 && kernel.spill_bytes == 0, "{arch}: {kernel:?}");
         }

@@ -233,7 +233,9 @@ fn stamps_follow_the_host_when_the_clocks_drift() {
 fn a_lost_card_is_a_fault_that_names_it() {
     in_child(|| {
         let device = Cuda::open(1).unwrap();
-        let Err(Error::Fault(message)) = device.verify() else { panic!("not a fault") };
+        let Err(Error::Fault(message)) = device.verify(rpipe_devices::Precision::Bf16) else {
+            panic!("not a fault")
+        };
         assert!(message.contains("cuda:1") && message.contains("CUDA_ERROR_LAUNCH_FAILED"));
         assert!(device.alloc(1).is_err());
         Cuda::open(0).unwrap().alloc(1).unwrap();

@@ -1,14 +1,16 @@
 //! The cases: each operation, on shapes that reach every path of its kernels.
 
 use super::scene::{Case, Layout, Scene};
-use crate::{Attention, DType, Matrix, Op, Operand, Turn, Write};
+use crate::{Attention, DType, Matrix, Op, Operand, Precision, Sums, Turn, Write};
 
 pub(super) const HEAD_DIMS: [usize; 2] = [64, 128];
 
 /// Tensor cores take the softmax weights and their gradients in bf16, where the CPU keeps f32.
 const BF16_ATTENTION_LIMIT: f32 = 0.06;
+/// f16 has three more bits.
+const F16_ATTENTION_LIMIT: f32 = BF16_ATTENTION_LIMIT / 8.0;
 
-pub(super) fn all() -> Vec<Case> {
+pub(super) fn all(precision: Precision) -> Vec<Case> {
     let mut cases = Vec::new();
     let mut add = |layout: Layout, make: Case| {
         cases.push(Box::new(move |scene: &mut Scene| {
@@ -68,6 +70,15 @@ pub(super) fn all() -> Vec<Case> {
         case!(layout, mat_mul(sizes, [true, false], false, Write::Add));
         case!(layout, mat_mul(sizes, [true, true], false, Write::Set));
     }
+    if precision == Precision::F16 {
+        for (layout, sizes) in products {
+            case!(layout, mat_mul_in_f16(sizes, [false, true], Write::Set));
+            case!(layout, mat_mul_in_f16(sizes, [false, false], Write::Add));
+        }
+        case!(Layout::Padded, overflowing_sum());
+        case!(Layout::Padded, overflowing_product(Sums::F16));
+        case!(Layout::Padded, overflowing_product(Sums::F32));
+    }
     for head_dim in HEAD_DIMS {
         let packed = Rows { lengths: &[1, 63, 150, 5], window: None, heads: 2, kv_heads: 1 };
         let windowed = Rows { lengths: &[141, 20], window: Some(37), heads: 2, kv_heads: 2 };
@@ -83,11 +94,16 @@ pub(super) fn all() -> Vec<Case> {
 }
 
 /// An output as `write` finds it: NaN if it is to be replaced, and values if it is to be added to.
-fn destination(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
-    let matrix = match write {
+fn before(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
+    match write {
         Write::Set => scene.blank(rows, cols, scene.dtype),
         Write::Add => scene.random(rows, cols, 1.0),
-    };
+    }
+}
+
+/// Such an output, with the usual limit.
+fn destination(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
+    let matrix = before(scene, rows, cols, write);
     scene.output(matrix)
 }
 
@@ -124,27 +140,62 @@ fn narrow(scene: &mut Scene, rows: usize, cols: usize) -> Op {
     Op::Narrow { out: exact(scene, rows, cols), x }
 }
 
-fn mat_mul(
+/// `[m, k]` and `[k, n]`, and a scale that brings their product near 1.
+fn factors(
     scene: &mut Scene,
     (m, k, n): (usize, usize, usize),
     transposed: [bool; 2],
-    own_type: bool,
-    write: Write,
-) -> Op {
+) -> (Operand, Operand, f32) {
     let mut factor = |rows, cols, transposed| match transposed {
         false => Operand::Plain(scene.random(rows, cols, 1.0)),
         true => Operand::Transposed(scene.random(cols, rows, 1.0)),
     };
-    let (a, b) = (factor(m, k, transposed[0]), factor(k, n, transposed[1]));
+    (factor(m, k, transposed[0]), factor(k, n, transposed[1]), 1.7 / (k as f32).sqrt())
+}
+
+fn mat_mul(
+    scene: &mut Scene,
+    sizes @ (m, _, n): (usize, usize, usize),
+    transposed: [bool; 2],
+    own_type: bool,
+    write: Write,
+) -> Op {
+    let (a, b, scale) = factors(scene, sizes, transposed);
     choose_type(scene, own_type);
-    Op::MatMul {
-        out: destination(scene, m, n, write),
-        a,
-        b,
-        scale: 1.7 / (k as f32).sqrt(),
-        write,
-        sums: crate::Sums::F32,
-    }
+    Op::MatMul { out: destination(scene, m, n, write), a, b, scale, write, sums: Sums::F32 }
+}
+
+fn mat_mul_in_f16(
+    scene: &mut Scene,
+    sizes @ (m, k, n): (usize, usize, usize),
+    transposed: [bool; 2],
+    write: Write,
+) -> Op {
+    let (a, b, scale) = factors(scene, sizes, transposed);
+    // Off the tensor cores a sum is rounded after every term, and those errors add up as a random
+    // walk does. The scale and the result are rounded too.
+    let limit = (2.0 + (k as f32).sqrt()) * half::f16::EPSILON.to_f32();
+    let out = before(scene, m, n, write);
+    Op::MatMul { out: scene.output_within(out, limit), a, b, scale, write, sums: Sums::F16 }
+}
+
+/// Loss scaling needs what f16 cannot hold to become infinite. These sums are 16 apart, and cross
+/// both ends of its range.
+fn overflowing_sum(scene: &mut Scene) -> Op {
+    scene.overflows = true;
+    let sign = |col: usize| if col.is_multiple_of(2) { 1.0 } else { -1.0 };
+    let x = scene.table((3, 19), scene.dtype, |row, col| sign(col) * (65504 - 64 * row) as f32);
+    let bias = scene.table((1, 19), scene.dtype, |_, col| sign(col) * (col / 2 * 16) as f32);
+    Op::AddBias { x: scene.output_within(x, 0.0), bias }
+}
+
+/// Rows of ±131,072, which overflow, and of 32,768, which do not. No partial sum is rounded.
+fn overflowing_product(scene: &mut Scene, sums: Sums) -> Op {
+    scene.overflows = true;
+    let a = scene.table((9, 32), scene.dtype, |row, _| [64.0, 16.0, -64.0][row % 3]);
+    let b = scene.table((16, 32), scene.dtype, |_, _| 64.0);
+    let (out, write) = (exact(scene, 9, 16), Write::Set);
+    Op::MatMul { out, a: a.into(), b: b.t(), scale: 1.0, write, sums }
 }
 
 fn add_bias(scene: &mut Scene, rows: usize, cols: usize) -> Op {
@@ -276,6 +327,7 @@ fn attention_operands(scene: &mut Scene, rows: Rows, head_dim: usize) -> Attenti
 fn attention_output(scene: &mut Scene, matrix: Matrix) -> Matrix {
     match matrix.dtype {
         DType::Bf16 => scene.output_within(matrix, BF16_ATTENTION_LIMIT),
+        DType::F16 => scene.output_within(matrix, F16_ATTENTION_LIMIT),
         _ => scene.output(matrix),
     }
 }

@@ -20,7 +20,8 @@ pub struct OpCheck {
     /// The operation's name.
     pub name: &'static str,
     /// The largest difference in an element, over that element's size plus its matrix's root mean
-    /// square. It is `f32::MAX` for a NaN, or if anything outside the outputs changed.
+    /// square. It is `f32::MAX` for a NaN or an infinity that should not be there or is missing,
+    /// or if anything outside the outputs changed.
     pub error: f32,
     /// The largest error that rounding explains.
     pub limit: f32,
@@ -44,7 +45,7 @@ pub fn operations(device: &dyn Device, precision: Precision) -> Result<Vec<OpChe
     let mut tested = Bench::new(device)?;
     let mut reference = Bench::new(&Cpu::open(cpu::Options::default())?)?;
     let mut checks: Vec<OpCheck> = Vec::new();
-    for (seed, case) in (0..).zip(cases::all()) {
+    for (seed, case) in (0..).zip(cases::all(precision)) {
         let expected = reference.run(&case, dtype, seed)?;
         for check in tested.run(&case, dtype, seed)?.compare(&expected) {
             match checks.iter_mut().find(|worst| worst.name == check.name) {

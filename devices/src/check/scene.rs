@@ -33,6 +33,8 @@ pub(super) struct Scene {
     pub dtype: DType,
     /// The layout of the operands that are made next.
     pub layout: Layout,
+    /// Whether results may be infinite or NaN, where the reference's are the same.
+    pub overflows: bool,
     region: Region,
     /// In words, so that any element in it is aligned.
     image: Vec<u32>,
@@ -81,7 +83,12 @@ impl Scene {
 
     /// Marks a matrix whose result may differ by a rounding or two.
     pub fn output(&mut self, matrix: Matrix) -> Matrix {
-        self.output_within(matrix, if matrix.dtype == DType::Bf16 { 1.0 / 64.0 } else { 2e-4 })
+        let limit = match matrix.dtype {
+            DType::Bf16 => 1.0 / 64.0,
+            DType::F16 => 1.0 / 512.0,
+            _ => 2e-4,
+        };
+        self.output_within(matrix, limit)
     }
 
     /// Marks a matrix whose result may differ by `limit`.
@@ -114,23 +121,32 @@ pub(super) struct Outcome {
     outputs: Vec<(Vec<f32>, f32)>,
     /// Whether the inputs and the gaps are as they were.
     kept_the_rest: bool,
+    overflows: bool,
 }
 
 impl Outcome {
     /// A check for each output.
     pub fn compare(&self, expected: &Self) -> impl Iterator<Item = OpCheck> {
         self.outputs.iter().zip(&expected.outputs).map(|((found, limit), (expected, _))| {
-            let error = if self.kept_the_rest { largest_error(found, expected) } else { f32::MAX };
+            let sound = self.overflows || found.iter().all(|value| value.is_finite());
+            let error =
+                if self.kept_the_rest && sound { largest_error(found, expected) } else { f32::MAX };
             OpCheck { name: self.name, error, limit: *limit }
         })
     }
 }
 
+/// Zero only if the bits are the same, those of NaNs aside.
 fn largest_error(found: &[f32], expected: &[f32]) -> f32 {
-    let squares: f32 = expected.iter().map(|value| value * value).sum();
-    let typical = (squares / expected.len() as f32).sqrt().max(f32::MIN_POSITIVE);
-    let errors = found.iter().zip(expected).map(|(a, b)| (a - b).abs() / (b.abs() + typical));
-    errors.map(|error| if error.is_finite() { error } else { f32::MAX }).fold(0.0, f32::max)
+    let finite = || expected.iter().filter(|value| value.is_finite());
+    let squares: f64 = finite().map(|&value| f64::from(value).powi(2)).sum();
+    let typical = ((squares / finite().count() as f64).sqrt() as f32).max(f32::MIN_POSITIVE);
+    let differ = |(a, b): &(&f32, &f32)| a.to_bits() != b.to_bits() && !(a.is_nan() && b.is_nan());
+    let error = |(a, b): (&f32, &f32)| match (a - b).abs() / (b.abs() + typical) {
+        error if error.is_finite() => error.max(f32::MIN_POSITIVE),
+        _ => f32::MAX,
+    };
+    found.iter().zip(expected).filter(differ).map(error).fold(0.0, f32::max)
 }
 
 /// A device, ready to run cases.
@@ -151,7 +167,8 @@ impl Bench {
 
     pub fn run(&mut self, case: &Case, dtype: DType, key: u64) -> Result<Outcome> {
         let (layout, region) = (Layout::Dense, self.region);
-        let mut scene = Scene { dtype, layout, region, image: vec![], key, outputs: vec![] };
+        let mut scene =
+            Scene { dtype, layout, overflows: false, region, image: vec![], key, outputs: vec![] };
         let ops = case(&mut scene);
         let length = scene.bytes().len();
         self.host.write(|bytes| bytes[..length].copy_from_slice(scene.bytes()));
@@ -171,7 +188,8 @@ impl Bench {
                 after[row.clone()].copy_from_slice(&scene.bytes()[row]);
             }
             let name = ops.last().expect("a case has an operation").name();
-            Ok(Outcome { name, outputs, kept_the_rest: after[..length] == *scene.bytes() })
+            let kept_the_rest = after[..length] == *scene.bytes();
+            Ok(Outcome { name, outputs, kept_the_rest, overflows: scene.overflows })
         })
     }
 }
@@ -207,5 +225,19 @@ mod tests {
     #[test]
     fn a_nan_is_the_largest_error() {
         assert_eq!(largest_error(&[1.0, f32::NAN, 3.0], &[1.0, 2.0, 3.0]), f32::MAX);
+    }
+
+    #[test]
+    fn an_overflow_must_be_kept_and_hides_no_other_error() {
+        let expected = [f32::INFINITY, f32::NAN, 1.0];
+        assert_eq!(largest_error(&expected, &expected), 0.0);
+        assert_eq!(largest_error(&[65504.0, f32::NAN, 1.0], &expected), f32::MAX);
+        assert_eq!(largest_error(&[f32::INFINITY, 0.0, 1.0], &expected), f32::MAX);
+        assert_eq!(largest_error(&[f32::INFINITY, f32::NAN, 2.0], &expected), 0.5);
+    }
+
+    #[test]
+    fn the_sign_of_zero_counts_where_nothing_may_differ() {
+        assert!(largest_error(&[-0.0, 1.0], &[0.0, 1.0]) > 0.0);
     }
 }

@@ -1,4 +1,4 @@
-//! Matrix products through cuBLAS: bf16 factors, f32 sums, the same bits on every run.
+//! Matrix products through cuBLAS: 16-bit factors, and the same bits on every run.
 
 use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
@@ -11,10 +11,11 @@ use cudarc::cublas::sys::{
     cudaDataType as Type, libraryPropertyType as Property,
 };
 use cudarc::driver::sys::CUstream;
+use half::f16;
 
 use super::driver::{Allocation, Context};
 use super::search::{self, Wanted, functions};
-use crate::{DType, Error, Matrix, Operand, Result, Write};
+use crate::{DType, Error, Matrix, Operand, Result, Sums, Write};
 
 pub(super) const WANTED: Wanted = Wanted {
     name: "cuBLAS",
@@ -97,7 +98,7 @@ impl Multiplier {
             let workspace = this.workspace.address as *mut c_void;
             (functions.cublasSetWorkspace_v2)(handle, workspace, WORKSPACE_BYTES)
         })?;
-        // SAFETY: the handle is live. By default, partial sums of a split product may be bf16.
+        // SAFETY: the handle is live. By default, partial sums of a split product may have the output's type.
         call(context, TO, || unsafe {
             let mode = Math::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
             (functions.cublasSetMathMode)(handle, mode)
@@ -108,13 +109,14 @@ impl Multiplier {
     /// `out (+)= scale · a · b`.
     ///
     /// # Safety
-    /// The operands have passed `Op::check`, and the factors are bf16.
+    /// The operands have passed `Op::check`, and the factors have 16 bits.
     pub unsafe fn multiply(
         &mut self,
         out: Matrix,
         (a, b): (Operand, Operand),
         scale: f32,
         write: Write,
+        sums: Sums,
     ) -> Result<()> {
         if out.rows == 0 || out.cols == 0 {
             return Ok(());
@@ -130,8 +132,19 @@ impl Multiplier {
         let (rows, cols, inner) = (int(out.rows)?, int(out.cols)?, int(a.shape().1)?);
         let (a_stride, b_stride) = (int(a.stored().stride)?, int(b.stored().stride)?);
         let out_stride = int(out.stride)?;
-        let out_type = if out.dtype == DType::F32 { Type::CUDA_R_32F } else { Type::CUDA_R_16BF };
-        let keep: f32 = if write == Write::Add { 1.0 } else { 0.0 };
+        let type_of = |matrix: Matrix| match matrix.dtype {
+            DType::Bf16 => Type::CUDA_R_16BF,
+            DType::F16 => Type::CUDA_R_16F,
+            _ => Type::CUDA_R_32F,
+        };
+        // The two scalars have the type of the sums. A scale beyond f16's range needs f32.
+        let singles = [scale, if write == Write::Add { 1.0 } else { 0.0 }];
+        let halves = singles.map(f16::from_f32);
+        let (compute, [alpha, beta]) = if sums == Sums::F16 && halves[0].is_normal() {
+            (Compute::CUBLAS_COMPUTE_16F, halves.each_ref().map(|x| ptr::from_ref(x).cast()))
+        } else {
+            (Compute::CUBLAS_COMPUTE_32F, singles.each_ref().map(|x| ptr::from_ref(x).cast()))
+        };
         // cuBLAS is column-major, so it sees each matrix transposed, and computes outᵀ = bᵀ · aᵀ.
         // SAFETY: the views lie in the device's memory and fit together. The two scalars are read
         // before the call returns.
@@ -143,18 +156,18 @@ impl Multiplier {
                 cols,
                 rows,
                 inner,
-                ptr::from_ref(&scale).cast(),
+                alpha,
                 b.stored().address as *const c_void,
-                Type::CUDA_R_16BF,
+                type_of(b.stored()),
                 b_stride,
                 a.stored().address as *const c_void,
-                Type::CUDA_R_16BF,
+                type_of(a.stored()),
                 a_stride,
-                ptr::from_ref(&keep).cast(),
+                beta,
                 out.address as *mut c_void,
-                out_type,
+                type_of(out),
                 out_stride,
-                Compute::CUBLAS_COMPUTE_32F,
+                compute,
                 Algorithm::CUBLAS_GEMM_DFALT,
             )
         })

@@ -68,28 +68,28 @@ impl Cuda {
         &self.0.context.gpu
     }
 
-    /// Refuses a card on which any operation differs from the CPU's. A pass is remembered until the
-    /// card's model, the driver, a library or the kernels change.
-    pub fn verify(&self) -> Result<()> {
-        if self.pass()?.read().is_some() {
+    /// Refuses a card on which any operation of `precision` differs from the CPU's. A pass is
+    /// remembered until the card's model, the driver, a library or the kernels change.
+    pub fn verify(&self, precision: Precision) -> Result<()> {
+        if self.pass(precision)?.read().is_some() {
             return Ok(());
         }
         // A device keeps its memory to the end, so the check gets one of its own.
-        self.judge(&check::operations(&Self::open(self.gpu().ordinal)?, Precision::Bf16)?)
+        self.judge(precision, &check::operations(&Self::open(self.gpu().ordinal)?, precision)?)
     }
 
-    fn pass(&self) -> Result<Entry> {
+    fn pass(&self, precision: Precision) -> Result<Entry> {
         let gpu = self.gpu();
         let (cublas, nvrtc) = libraries::required()?;
         // The driver's own call names only the CUDA release, which many builds share.
         let driver = (driver::version(), fs::read("/proc/driver/nvidia/version").ok());
         let software = (driver, &cublas.version, nvrtc.version, kernels::SOURCE);
-        Ok(Entry::new("cuda", "verified", (&gpu.name, gpu.capability, software)))
+        Ok(Entry::new("cuda", "verified", (&gpu.name, gpu.capability, software, precision)))
     }
 
-    /// Refuses the card if any of its `checks` failed. Either way, [`Cuda::verify`] remembers.
-    pub fn judge(&self, checks: &[check::OpCheck]) -> Result<()> {
-        let (gpu, pass) = (self.gpu(), self.pass()?);
+    /// Refuses the card if any `checks` of `precision` failed. Either way, [`Cuda::verify`] remembers.
+    pub fn judge(&self, precision: Precision, checks: &[check::OpCheck]) -> Result<()> {
+        let (gpu, pass) = (self.gpu(), self.pass(precision)?);
         let wrong: Vec<_> = checks
             .iter()
             .filter(|op| !op.passed())
@@ -113,10 +113,10 @@ const SUSTAINED: f64 = 0.85;
 
 /// Refuses a model that the kernels cannot run. The message calls the card `gpu`.
 pub fn supports(gpu: impl std::fmt::Display, needs: &Needs) -> Result<()> {
-    if needs.precision != Precision::Bf16 {
+    if matches!(needs.precision, Precision::F32 | Precision::Fp8) {
         let asked = needs.precision;
         return Err(Error::setup(
-            format!("{gpu} trains in bf16, not in {asked}"),
+            format!("{gpu} trains in bf16 or f16, not in {asked}"),
             "set train.precision = \"bf16\", or hardware.devices = [\"cpu\"]",
         ));
     }

@@ -11,7 +11,7 @@ use super::driver::{Context, Gpu, Version};
 use super::nvrtc::{self, Nvrtc, Source};
 use super::search;
 use crate::cache::Entry;
-use crate::{Error, Result};
+use crate::{DType, Error, Result};
 
 macro_rules! source {
     ($name:literal) => {
@@ -21,6 +21,7 @@ macro_rules! source {
 
 const MAIN: Source = source!("kernels.cu");
 const HEADERS: &[Source] = &[
+    source!("arithmetic.cuh"),
     source!("attention.cuh"),
     source!("attention_backward.cuh"),
     source!("attention_forward.cuh"),
@@ -28,6 +29,8 @@ const HEADERS: &[Source] = &[
     source!("column_sums.cuh"),
     source!("cross_entropy.cuh"),
     source!("elementwise.cuh"),
+    source!("moves.cuh"),
+    source!("places.cuh"),
     source!("ptx.cuh"),
     source!("rms_norm.cuh"),
     source!("tiles.cuh"),
@@ -35,17 +38,26 @@ const HEADERS: &[Source] = &[
 /// All of the source, for the keys of what is cached.
 pub(super) const SOURCE: (Source, &[Source]) = (MAIN, HEADERS);
 
-/// Each kernel's name, from the lines that start `KERNEL(threads, name,`.
-fn names() -> impl Iterator<Item = &'static str> {
-    let lines = HEADERS.iter().flat_map(|(_, text)| text.lines());
-    lines.filter_map(|line| Some(line.strip_prefix("KERNEL(")?.split(',').nth(1)?.trim()))
+/// Each kernel's name, from the lines that start `KERNEL(threads, name,` or `REAL_KERNEL(…`.
+fn names() -> impl Iterator<Item = String> {
+    let declared = |start| {
+        let lines = HEADERS.iter().flat_map(|(_, text)| text.lines());
+        lines.filter_map(move |line| Some(line.strip_prefix(start)?.split(',').nth(1)?.trim()))
+    };
+    let in_each_type = |name| [DType::Bf16, DType::F16].map(|dtype| name_in(dtype, name));
+    declared("KERNEL(").map(String::from).chain(declared("REAL_KERNEL(").flat_map(in_each_type))
+}
+
+/// What `kernels.cu` calls the `REAL_KERNEL` of this `name` for values of `dtype`.
+pub(super) fn name_in(dtype: DType, name: &str) -> String {
+    if dtype == DType::F16 { format!("{name}_f16") } else { name.into() }
 }
 
 /// The kernels, loaded on a card.
 pub(super) struct Module {
     context: Arc<Context>,
     handle: sys::CUmodule,
-    kernels: HashMap<&'static str, sys::CUfunction>,
+    kernels: HashMap<String, sys::CUfunction>,
 }
 
 // SAFETY: the driver lets any thread use a module and its functions.
@@ -63,7 +75,7 @@ impl Module {
         let mut module = Self { context: Arc::clone(context), handle, kernels: HashMap::new() };
         // Looking a function up loads it. Left until its first launch, that could stall streams.
         for name in names() {
-            let symbol = CString::new(name).expect("a kernel's name holds no NUL");
+            let symbol = CString::new(name.as_str()).expect("a kernel's name holds no NUL");
             // SAFETY: the module is live.
             let find = || unsafe { result::module::get_function(handle, symbol) };
             module.kernels.insert(name, context.attempt(TO, find)?);
@@ -145,7 +157,7 @@ pub fn compile_report(arch: &str) -> Result<Vec<KernelReport>> {
     })?;
     let log = nvrtc.compile(MAIN, HEADERS, target)?.log;
     let unlisted = |name| Error::Fault(format!("NVRTC's log does not account for {name}:\n{log}"));
-    names().map(|name| read_log(&log, name).ok_or_else(|| unlisted(name))).collect()
+    names().map(|name| read_log(&log, &name).ok_or_else(|| unlisted(name))).collect()
 }
 
 fn read_log(log: &str, name: &str) -> Option<KernelReport> {

@@ -10,6 +10,7 @@ use cudarc::driver::{result, sys};
 
 use super::cublas::Multiplier;
 use super::device::Shared;
+use super::kernels::name_in;
 use crate::{Attention, DType, Error, Matrix, Op, Result, Turn, Write};
 
 /// The head sizes that have attention kernels.
@@ -97,16 +98,17 @@ impl Launcher<'_> {
     /// # Safety
     /// `op` has passed `Op::check` for this device, and the stream is a live one of this device.
     pub unsafe fn run(self, op: Op) -> Result<()> {
-        check_type(&op)?;
+        let dtype = arithmetic_type(&op)?;
+        let real = |name| name_in(dtype, name);
         let adds = |write| u64::from(write == Write::Add);
         match op {
             Op::Quantize { .. } | Op::Unpack { .. } | Op::ScaledMatMul { .. } => {
-                unreachable!("`check_type` refuses 8 bits")
+                Err(Error::Fault(format!("CUDA has no {}", op.name())))
             }
-            Op::MatMul { out, a, b, scale, write, sums: _ } => {
+            Op::MatMul { out, a, b, scale, write, sums } => {
                 let multiplier = self.multiplier.expect("only a compute stream is given products");
-                // SAFETY: the caller has checked the operands, and `check_type` their type.
-                unsafe { multiplier.multiply(out, (a, b), scale, write) }
+                // SAFETY: the caller has checked the operands, and `arithmetic_type` their type.
+                unsafe { multiplier.multiply(out, (a, b), scale, write, sums) }
             }
             Op::Zero { out } => self.elementwise("zero", bits(out), &[]),
             Op::Copy { out, x } => self.elementwise("copy", bits(out), &[&view(bits(x))]),
@@ -117,31 +119,31 @@ impl Launcher<'_> {
             Op::Scatter { out, x, rows } => {
                 self.elementwise("scatter", bits(x), &[&view(bits(out)), &view(rows), &out.rows])
             }
-            Op::AddBias { x, bias } => self.elementwise("add_bias", x, &[&view(bias)]),
+            Op::AddBias { x, bias } => self.elementwise(&real("add_bias"), x, &[&view(bias)]),
             Op::SwiGlu { out, gate, up } => {
-                self.elementwise("swiglu", out, &[&view(gate), &view(up)])
+                self.elementwise(&real("swiglu"), out, &[&view(gate), &view(up)])
             }
             Op::SwiGluBackward { gate, up, dy } => {
-                self.elementwise("swiglu_backward", gate, &[&view(up), &view(dy)])
+                self.elementwise(&real("swiglu_backward"), gate, &[&view(up), &view(dy)])
             }
             Op::Dropout { out, x, probability, key, first_row, write } => self.elementwise(
-                "dropout",
+                &real("dropout"),
                 out,
                 &[&view(x), &probability, &key, &first_row, &adds(write)],
             ),
             Op::RmsNorm { out, x, weight, epsilon } => {
-                self.norm("rms_norm", x, weight.cols, &[&view(weight), &view(out), &epsilon])
+                self.norm(&real("rms_norm"), x, weight.cols, &[&view(weight), &view(out), &epsilon])
             }
             Op::RmsNormBackward { dx, dy, x, weight, epsilon, write } => self.norm(
-                "rms_norm_backward",
+                &real("rms_norm_backward"),
                 x,
                 weight.cols,
                 &[&view(weight), &view(dx), &view(dy), &epsilon, &adds(write)],
             ),
             Op::RmsNormWeightGradient { out, dy, x, inverses, epsilon } => {
-                self.norm("inverse_rms", x, out.cols, &[&view(inverses), &epsilon])?;
+                self.norm(&real("inverse_rms"), x, out.cols, &[&view(inverses), &epsilon])?;
                 self.launch(
-                    "rms_norm_weight_gradient",
+                    &real("rms_norm_weight_gradient"),
                     Grid::columns(out.cols),
                     &[
                         &view(out),
@@ -155,7 +157,7 @@ impl Launcher<'_> {
                 )
             }
             Op::SumRows { out, x } => self.launch(
-                "sum_rows",
+                &real("sum_rows"),
                 Grid::columns(x.cols),
                 &[&view(out), &view(x), &x.rows, &x.cols],
             ),
@@ -163,10 +165,14 @@ impl Launcher<'_> {
                 let (heads, half) = (x.cols / angles.cols, angles.cols / 2);
                 let sign: f32 = if turn == Turn::Forward { 1.0 } else { -1.0 };
                 let grid = Grid::chunks(x.rows * heads, half);
-                self.launch("rope", grid, &[&view(x), &view(angles), &sign, &x.rows, &heads, &half])
+                self.launch(
+                    &real("rope"),
+                    grid,
+                    &[&view(x), &view(angles), &sign, &x.rows, &heads, &half],
+                )
             }
             Op::CrossEntropy { logits, labels, losses, scale } => self.launch(
-                "cross_entropy",
+                &real("cross_entropy"),
                 Grid { across: logits.rows, down: 1, threads: LOSS_THREADS },
                 &[&view(logits), &view(labels), &view(losses), &scale, &logits.cols],
             ),
@@ -229,7 +235,7 @@ impl Launcher<'_> {
         arguments.extend(views.iter().map(|view| view as &dyn Argument));
         let (across, down) = (over.cols / head_dim, q.rows.div_ceil(BLOCK_ROWS));
         let grid = Grid { across, down, threads: ATTENTION_THREADS };
-        self.launch(&format!("{name}_{head_dim}"), grid, &arguments)
+        self.launch(&name_in(q.dtype, &format!("{name}_{head_dim}")), grid, &arguments)
     }
 
     fn launch(&self, name: &str, grid: Grid, arguments: &[&dyn Argument]) -> Result<()> {
@@ -265,12 +271,15 @@ fn bits(matrix: Matrix) -> Matrix {
     }
 }
 
-/// Refuses arithmetic on f32 operands, which the kernels would read as bf16.
-fn check_type(op: &Op) -> Result<()> {
+/// The type that `op` computes on. Refuses f32, for which there are no kernels.
+fn arithmetic_type(op: &Op) -> Result<DType> {
     let operand = match *op {
-        Op::Zero { .. } | Op::Copy { .. } | Op::Gather { .. } | Op::Scatter { .. } => return Ok(()),
+        Op::Zero { out }
+        | Op::Copy { out, .. }
+        | Op::Gather { out, .. }
+        | Op::Scatter { out, .. } => bits(out),
         Op::MatMul { a, .. } => a.stored(),
-        Op::Quantize { peaks: x, .. } | Op::Unpack { runs: x, .. } => x,
+        Op::Quantize { x, .. } | Op::Unpack { runs: x, .. } => x,
         Op::ScaledMatMul { a, .. } => a.codes,
         Op::Attention(forward) | Op::AttentionBackward { forward, .. } => forward.q,
         Op::AddBias { x, .. }
@@ -285,8 +294,8 @@ fn check_type(op: &Op) -> Result<()> {
         | Op::SwiGluBackward { gate: x, .. }
         | Op::CrossEntropy { logits: x, .. } => x,
     };
-    if operand.dtype == DType::Bf16 {
-        return Ok(());
+    if operand.dtype == DType::F32 {
+        return Err(Error::Fault(format!("{} on CUDA takes bf16 or f16, not f32", op.name())));
     }
-    Err(Error::Fault(format!("{} on CUDA takes bf16, not {:?}", op.name(), operand.dtype)))
+    Ok(operand.dtype)
 }

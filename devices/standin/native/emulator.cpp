@@ -5,7 +5,7 @@
 #include <numeric>
 #include <random>
 
-#include "bf16.h"
+#include "formats.h"
 #include "memory.h"
 #include "shared.h"
 
@@ -72,9 +72,41 @@ void run_block() {
 }
 
 // The two values of a register, lower half first.
+template <float WIDEN(uint16_t)>
 void unpack(uint32_t pair, float& low, float& high) {
-    low = widen_bf16(pair);
-    high = widen_bf16(pair >> 16);
+    low = WIDEN(pair);
+    high = WIDEN(pair >> 16);
+}
+
+// mma.m16n8k16, with the fragment layouts of the PTX manual. Lane l is in group l / 4, and holds
+// the pair of columns (for B, of rows) that starts at 2 · (l % 4).
+template <float WIDEN(uint16_t)>
+void mma(Thread* lanes) {
+    float a[16][16], b[16][8], sums[16][8];
+    for (int lane = 0; lane < LANES; lane++) {
+        const uint32_t* const given = lanes[lane].given;
+        const int group = lane / 4, pair = lane % 4 * 2;
+        for (int i = 0; i < 4; i++) {
+            float* const at = &a[group + i % 2 * 8][pair + i / 2 * 8];
+            unpack<WIDEN>(given[i], at[0], at[1]);
+        }
+        for (int i = 0; i < 2; i++)
+            unpack<WIDEN>(given[4 + i], b[pair + 8 * i][group], b[pair + 8 * i + 1][group]);
+    }
+    using Half = float __attribute__((vector_size(16), aligned(4)));
+    for (int row = 0; row < 16; row++) {
+        Half left = {}, right = {};
+        for (int k = 0; k < 16; k++) {
+            left += a[row][k] * *reinterpret_cast<const Half*>(&b[k][0]);
+            right += a[row][k] * *reinterpret_cast<const Half*>(&b[k][4]);
+        }
+        memcpy(&sums[row][0], &left, sizeof left);
+        memcpy(&sums[row][4], &right, sizeof right);
+    }
+    for (int lane = 0; lane < LANES; lane++) {
+        float* const result = static_cast<float*>(lanes[lane].result);
+        for (int i = 0; i < 4; i++) result[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+    }
 }
 
 template <bool TRANSPOSED>
@@ -118,36 +150,8 @@ void emulate(const Kernel& launched, unsigned across, unsigned down, const Body&
 void at_barrier(Thread*) { kernel_fault("a barrier is run as a collective"); }
 void at_exit(Thread*) { kernel_fault("a thread's end is run as a collective"); }
 
-// mma.m16n8k16, with the fragment layouts of the PTX manual. Lane l is in group l / 4, and holds
-// the pair of columns (for B, of rows) that starts at 2 · (l % 4).
-void collective_mma(Thread* lanes) {
-    float a[16][16], b[16][8], sums[16][8];
-    for (int lane = 0; lane < LANES; lane++) {
-        const uint32_t* const given = lanes[lane].given;
-        const int group = lane / 4, pair = lane % 4 * 2;
-        for (int i = 0; i < 4; i++) {
-            float* const at = &a[group + i % 2 * 8][pair + i / 2 * 8];
-            unpack(given[i], at[0], at[1]);
-        }
-        for (int i = 0; i < 2; i++)
-            unpack(given[4 + i], b[pair + 8 * i][group], b[pair + 8 * i + 1][group]);
-    }
-    using Half = float __attribute__((vector_size(16), aligned(4)));
-    for (int row = 0; row < 16; row++) {
-        Half left = {}, right = {};
-        for (int k = 0; k < 16; k++) {
-            left += a[row][k] * *reinterpret_cast<const Half*>(&b[k][0]);
-            right += a[row][k] * *reinterpret_cast<const Half*>(&b[k][4]);
-        }
-        memcpy(&sums[row][0], &left, sizeof left);
-        memcpy(&sums[row][4], &right, sizeof right);
-    }
-    for (int lane = 0; lane < LANES; lane++) {
-        float* const result = static_cast<float*>(lanes[lane].result);
-        for (int i = 0; i < 4; i++) result[i] += sums[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
-    }
-}
-
+void collective_mma_bf16(Thread* lanes) { mma<widen_bf16>(lanes); }
+void collective_mma_f16(Thread* lanes) { mma<widen_f16>(lanes); }
 void collective_load_matrices(Thread* lanes) { load_matrices<false>(lanes); }
 void collective_load_matrices_transposed(Thread* lanes) { load_matrices<true>(lanes); }
 

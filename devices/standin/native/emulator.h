@@ -71,7 +71,8 @@ inline Thread* running;
 // Two places to stop that are no collectives: the scheduler knows them by their addresses.
 void at_barrier(Thread*);
 void at_exit(Thread*);
-void collective_mma(Thread* lanes);
+void collective_mma_bf16(Thread* lanes);
+void collective_mma_f16(Thread* lanes);
 void collective_load_matrices(Thread* lanes);
 void collective_load_matrices_transposed(Thread* lanes);
 void collective_exchange(Thread* lanes);

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "bf16.h"
 #include "emulator.h"
+#include "formats.h"
 #include "ptx.cuh"
 #include "shared.h"
 
@@ -70,16 +70,26 @@ inline void load_matrices_transposed(u32 (&to)[4], u32 row) {
     standin::meet(standin::collective_load_matrices_transposed, to);
 }
 
-inline void mma(float (&sum)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
+template <typename T>
+void mma(float (&sum)[4], const u32 (&a)[4], u32 b_low, u32 b_high) {
     u32* const given = standin::running->given;
     std::copy(a, a + 4, given);
     given[4] = b_low;
     given[5] = b_high;
-    standin::meet(standin::collective_mma, sum);
+    standin::meet(SAME<T, f16> ? standin::collective_mma_f16 : standin::collective_mma_bf16, sum);
 }
 
-inline u32 round_pair(float low, float high) {
-    return standin::round_to_bf16(low) | u32{standin::round_to_bf16(high)} << 16;
+template <typename T>
+u32 round_pair(float low, float high) {
+    constexpr auto round = SAME<T, f16> ? standin::round_to_f16 : standin::round_to_bf16;
+    return round(low) | u32{round(high)} << 16;
+}
+
+template <typename T>
+void widen_pair(u32 pair, float& low, float& high) {
+    constexpr auto widen = SAME<T, f16> ? standin::widen_f16 : standin::widen_bf16;
+    low = widen(pair);
+    high = widen(pair >> 16);
 }
 
 // The instruction flushes subnormal results to zero.

@@ -24,7 +24,7 @@ use std::{env, fs, thread};
 
 use tempfile::TempDir;
 
-pub use report::{GpuReport, Report};
+pub use report::{GpuReport, Products, Report};
 
 /// The exit status of a process in which the stand-in found a race or a fault.
 pub const STOPPED: i32 = 70;
@@ -127,7 +127,7 @@ impl StandIn {
         self.set("LOST_GPU", ordinal).set("LOST_AFTER", after)
     }
 
-    /// Spoils all that one kernel stores, such as `rope` or `attention_dq_64`.
+    /// Spoils all that one kernel stores, such as `rope` or `attention_dq_64_f16`.
     pub fn wrong_kernel(self, name: &str) -> Self {
         self.set("WRONG_KERNEL", name)
     }

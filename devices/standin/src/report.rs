@@ -18,7 +18,7 @@ pub struct Report {
 }
 
 /// What a run asked of one card.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct GpuReport {
     /// Launches, by the kernel's name.
     pub kernels: BTreeMap<String, u64>,
@@ -28,6 +28,10 @@ pub struct GpuReport {
     pub products: u64,
     /// The arithmetic of those products.
     pub product_flops: u64,
+    /// The same products, by kind.
+    pub products_by_kind: Products,
+    /// The same arithmetic, by kind.
+    pub product_flops_by_kind: Products,
     /// Bytes copied to the card.
     pub uploaded_bytes: u64,
     /// Bytes copied from the card.
@@ -42,6 +46,31 @@ pub struct GpuReport {
     pub dropped_waits: u64,
     /// Waits of the host for its events and streams.
     pub synchronizations: u64,
+}
+
+/// A figure for each kind of matrix product.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Products {
+    /// bf16 factors.
+    pub bf16: u64,
+    /// f16 factors and f16 sums.
+    pub f16: u64,
+    /// f16 factors and f32 sums.
+    pub f16_with_f32_sums: u64,
+    /// 8-bit factors.
+    pub fp8: u64,
+}
+
+impl Products {
+    fn of(&mut self, kind: &str) -> Option<&mut u64> {
+        match kind {
+            "bf16" => Some(&mut self.bf16),
+            "f16" => Some(&mut self.f16),
+            "f16_with_f32_sums" => Some(&mut self.f16_with_f32_sums),
+            "fp8" => Some(&mut self.fp8),
+            _ => None,
+        }
+    }
 }
 
 impl GpuReport {
@@ -94,8 +123,12 @@ impl GpuReport {
         match kind {
             "kernel" => *self.kernels.entry(detail.into()).or_default() += 1,
             "product" => {
+                let (kind, flops) = detail.split_once(' ')?;
+                let flops: u64 = flops.parse().ok()?;
                 self.products += 1;
-                self.product_flops += amount?;
+                self.product_flops += flops;
+                *self.products_by_kind.of(kind)? += 1;
+                *self.product_flops_by_kind.of(kind)? += flops;
             }
             "upload" => self.uploaded_bytes += amount?,
             "download" => self.downloaded_bytes += amount?,

@@ -137,7 +137,7 @@ fn products_are_held_to_the_rules() {
     });
     assert_eq!(run_case("right").expect_clean().gpus[0].product_flops, 2 * 4 * 3 * 2);
     expect_fault("stream_set_last", "no workspace");
-    expect_fault("default_math", "may sum in bf16");
+    expect_fault("default_math", "may sum in its output's type");
     expect_fault("misaligned", "misaligned");
     expect_fault("overrun", "out of bounds");
 }

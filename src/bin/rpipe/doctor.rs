@@ -109,7 +109,7 @@ impl Card {
         let device = Cuda::open(self.gpu.ordinal)?;
         self.operations = check::operations(&device, Precision::Bf16)?;
         self.link = Some(check::link_speeds(&device)?);
-        device.judge(&self.operations)
+        device.judge(Precision::Bf16, &self.operations)
     }
 }
 
