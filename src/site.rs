@@ -43,7 +43,7 @@ impl Site {
             Self::Here(workers) => {
                 workers.devices.iter().try_for_each(|device| device.supports(&needs))
             }
-            Self::Described(machine) => cuda::supports(&machine.gpus[0].name, &needs),
+            Self::Described(machine) => cuda::supports(&machine.gpus[0].name, None, &needs),
         }?;
         recipe.train.precision = written;
         Ok(model)

@@ -3,6 +3,7 @@
 #include "chunks.cuh"
 #include "moves.cuh"
 #include "places.cuh"
+#include "quantize.cuh"
 
 namespace in_bf16 {
 using Real = bf16;

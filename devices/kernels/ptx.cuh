@@ -4,6 +4,7 @@
 // reach memory through these functions alone, and never dereference a pointer.
 #pragma once
 
+using u8 = unsigned char;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 using i64 = long long;
@@ -12,6 +13,8 @@ using u16 = unsigned short;
 // The types that values are stored in. They are only bits: arithmetic is in f32.
 enum class bf16 : u16 {};
 enum class f16 : u16 {};
+enum class e4m3 : u8 {};
+enum class e5m2 : u8 {};
 
 template <typename T, typename Other>
 constexpr bool SAME = false;
@@ -21,6 +24,11 @@ constexpr bool SAME<T, T> = true;
 // 16 bytes as they are stored.
 struct alignas(16) Packed {
     u32 word[4];
+};
+
+// Eight bytes, likewise.
+struct alignas(8) HalfPacked {
+    u32 word[2];
 };
 
 #ifdef __CUDACC_RTC__
@@ -143,13 +151,46 @@ DEVICE float fast_exp2(float power) {
 }
 
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
+DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
+
+// Four of the eight bytes of `low` and `high`, each named by a hexadecimal digit of `picks`.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }
 
 // The value of the lane whose number differs from this one's by the bits of `mask`.
-DEVICE float exchange(float value, int mask) { return __shfl_xor_sync(0xffffffffu, value, mask); }
+template <typename T>
+DEVICE T exchange(T value, int mask) {
+    return __shfl_xor_sync(0xffffffffu, value, mask);
+}
 
 DEVICE void barrier() { __syncthreads(); }
 
 // Fails the launch, and with it all later work on the device.
 DEVICE void trap() { asm volatile("trap;"); }
+
+// The 8-bit conversions came with sm_89 and CUDA 12.1. The host launches none of them before that.
+#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201
+#define IF_FP8(statement) statement
+#else
+#define IF_FP8(statement) trap()
+#endif
+
+// Two values as the nearest codes of T, as `Fp8::encode` gives them: clamped, and NaN kept.
+template <typename T>
+DEVICE u32 encode_pair(float low, float high) {
+    u16 pair = 0;
+    if constexpr (SAME<T, e4m3>) {
+        IF_FP8(asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low)));
+    } else {
+        IF_FP8(asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low)));
+    }
+    return pair;
+}
+
+// Two E4M3 codes as two f16, which holds all their values.
+DEVICE u32 decode_pair(u16 codes) {
+    u32 pair = 0;
+    IF_FP8(asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes)));
+    return pair;
+}
 
 #endif

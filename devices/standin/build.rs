@@ -1,4 +1,4 @@
-//! Compiles `native/` and the product's kernels into one library, under three names.
+//! Compiles `native/` and the product's kernels into one library, under the name of each that it stands in for.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -52,7 +52,13 @@ fn main() {
         .args(["-shared", "-Wl,-z,nodelete,--wrap=__cxa_atexit", "-o"])
         .arg(&library)
         .args(objects));
-    for name in ["driver/libcuda.so", "cublas/libcublas.so.13", "nvrtc/libnvrtc.so.13"] {
+    for name in [
+        "driver/libcuda.so",
+        "cublas/libcublas.so.13",
+        "cublas/libcublasLt.so.13",
+        "cublas-alone/libcublas.so.13",
+        "nvrtc/libnvrtc.so.13",
+    ] {
         let link = out.join(name);
         fs::create_dir_all(link.parent().expect("a folder")).expect("OUT_DIR is writable");
         let _ = fs::remove_file(&link);

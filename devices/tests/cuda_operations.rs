@@ -32,6 +32,13 @@ fn every_operation_matches_the_cpu_in_f16() {
 }
 
 #[test]
+fn every_operation_matches_the_cpu_in_fp8() {
+    let gpu = check_all(Precision::Fp8, 21);
+    assert_eq!(gpu.kernels.len(), 27, "every kernel ran: {gpu:?}");
+    assert_eq!(gpu.products_by_kind, Products { bf16: 20, fp8: 13, ..Products::default() });
+}
+
+#[test]
 fn a_pass_in_one_precision_does_not_vouch_for_another() {
     in_child(|| {
         let device = Cuda::open(0).unwrap();
@@ -134,7 +141,7 @@ fn rows_more_than_2_to_the_32_elements_apart_are_reached() {
 fn real_nvrtc_compiles_every_kernel_with_no_spills() {
     for arch in ["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"] {
         let kernels = cuda::compile_report(arch).unwrap();
-        assert_eq!(kernels.len(), 39);
+        assert_eq!(kernels.len(), 44);
         for kernel in kernels {
             assert!(kernel.registers > 8 && kernel.spill_bytes == 0, "{arch}: {kernel:?}");
         }

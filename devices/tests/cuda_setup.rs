@@ -6,7 +6,10 @@ use std::path::Path;
 use std::process::Command;
 
 use rpipe_devices::cuda::{self, Cuda};
-use rpipe_devices::{Device, Error, HostArena, Needs, Precision, Result, check};
+use rpipe_devices::{
+    Carver, DType, Device, Error, HostArena, Needs, Op, Precision, Quantized, Result, Scaled,
+    StreamRole, Sums, Write, check, fp8,
+};
 use rpipe_standin::{StandIn, in_child};
 
 /// Asserts that `result` is a set-up error whose cause and cure say these things.
@@ -192,11 +195,62 @@ fn models_that_the_kernels_cannot_run_are_refused() {
 }
 
 #[test]
+fn each_precision_needs_its_architecture() {
+    let supports = |capability: Option<(i32, i32)>, precision| {
+        let capability = capability.map(|(major, minor)| cuda::Version { major, minor });
+        cuda::supports("the card", capability, &Needs { precision, head_dim: 64 })
+    };
+    for capability in [None, Some((8, 9)), Some((9, 0)), Some((12, 0))] {
+        supports(capability, Precision::Fp8).unwrap();
+        refused(supports(capability, Precision::F32), "not in f32", "train.precision");
+    }
+    supports(Some((8, 0)), Precision::F16).unwrap();
+    refused(
+        supports(Some((8, 6)), Precision::Fp8),
+        "the card is sm_86, and fp8 needs sm_89",
+        "f16",
+    );
+    refused(supports(Some((7, 5)), Precision::F16), "f16 needs sm_80", "hardware.devices");
+}
+
+#[test]
+fn what_fp8_lacks_is_named_and_stops_nothing_else() {
+    in_child(|| {
+        let [cause, cure] = ["CAUSE", "CURE"].map(|name| std::env::var(name).unwrap());
+        let device = Cuda::open(0).unwrap();
+        refused(device.verify(Precision::Fp8), &cause, &cure);
+        device.supports(&Needs { precision: Precision::F16, head_dim: 64 }).unwrap();
+
+        let mut carver = Carver::new(device.alloc(1 << 14).unwrap());
+        let [x, out] = [(); 2].map(|()| carver.matrix(16, 16, DType::Bf16));
+        let [scale, peaks] = [1, fp8::PEAKS].map(|cols| carver.matrix(1, cols, DType::F32));
+        let a = Scaled { codes: carver.matrix(16, 16, DType::E4M3), scale };
+        let codes = Quantized { rows: 16, plain: Some(a.codes), transposed: None, scale };
+        let (mut stream, write) = (device.stream(StreamRole::Compute).unwrap(), Write::Set);
+        refused(stream.run(Op::Quantize { out: codes, x, peaks }), &cause, &cure);
+        refused(stream.run(Op::ScaledMatMul { out, a, b: a, write }), &cause, &cure);
+        let (a, b) = (x.into(), x.t());
+        stream.run(Op::MatMul { out, a, b, scale: 1.0, write, sums: Sums::F32 }).unwrap();
+    });
+    let machine = StandIn::new;
+    for (standin, cause, cure) in [
+        (machine().capability(8, 6), "cuda:0 (Stand-in GPU) is sm_86", "RTX 40"),
+        (machine().without_cublas_lt(), "libcublasLt.so.13", "nvidia-cublas"),
+        (machine().cublas_lt_version(12, 1, 0), "cuBLASLt 12.1.3 or newer", "nvidia-cublas"),
+        (machine().nvrtc_version(12, 0), "NVRTC 12.1 or newer", "nvidia-cuda-nvrtc"),
+    ] {
+        let report = standin.rerun_with(|child| _ = child.env("CAUSE", cause).env("CURE", cure));
+        let gpu = &report.expect_clean().gpus[0];
+        assert_eq!((gpu.products, gpu.launches()), (1, 0));
+    }
+}
+
+#[test]
 fn too_little_memory_is_a_set_up_error() {
     in_child(|| {
         let device = Cuda::open(0).unwrap();
         device.alloc(device.free_memory().unwrap() as usize).unwrap();
-        device.stream(rpipe_devices::StreamRole::Compute).expect("cuBLAS has room left");
+        device.stream(StreamRole::Compute).expect("cuBLAS has room left");
         refused(device.alloc(1 << 30), "allocate 1024 MiB", "hardware.vram");
         refused(device.pin(HostArena::new(2 << 20).unwrap().memory()), "pin 2 MiB", "WSL2");
     });

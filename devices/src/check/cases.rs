@@ -94,7 +94,7 @@ pub(super) fn all(precision: Precision) -> Vec<Case> {
 }
 
 /// An output as `write` finds it: NaN if it is to be replaced, and values if it is to be added to.
-fn before(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
+pub(super) fn before(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
     match write {
         Write::Set => scene.blank(rows, cols, scene.dtype),
         Write::Add => scene.random(rows, cols, 1.0),

@@ -3,6 +3,7 @@
 //! Both allocate on the device, which keeps that memory until it is dropped.
 
 mod cases;
+mod fp8;
 mod link;
 mod scene;
 
@@ -44,8 +45,12 @@ pub fn operations(device: &dyn Device, precision: Precision) -> Result<Vec<OpChe
     }
     let mut tested = Bench::new(device)?;
     let mut reference = Bench::new(&Cpu::open(cpu::Options::default())?)?;
+    let mut all = cases::all(precision);
+    if precision == Precision::Fp8 {
+        all.extend(fp8::all());
+    }
     let mut checks: Vec<OpCheck> = Vec::new();
-    for (seed, case) in (0..).zip(cases::all(precision)) {
+    for (seed, case) in (0..).zip(all) {
         let expected = reference.run(&case, dtype, seed)?;
         for check in tested.run(&case, dtype, seed)?.compare(&expected) {
             match checks.iter_mut().find(|worst| worst.name == check.name) {

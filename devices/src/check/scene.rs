@@ -21,7 +21,7 @@ pub(super) type Case = Box<dyn Fn(&mut Scene) -> Vec<Op>>;
 pub(super) enum Layout {
     /// End to end.
     Dense,
-    /// With gaps of eight elements, which keep any 16-byte alignment.
+    /// With gaps of eight elements, or 16 codes, which keep any 16-byte alignment.
     Padded,
     /// From an odd element on, with odd gaps.
     Skewed,
@@ -48,7 +48,7 @@ impl Scene {
     pub fn blank(&mut self, rows: usize, cols: usize, dtype: DType) -> Matrix {
         let (before, after) = match self.layout {
             Layout::Dense => (0, 0),
-            Layout::Padded => (8, 0),
+            Layout::Padded => (8.max(16 / dtype.size()), 0),
             Layout::Skewed => (1, 2),
         };
         let stride = before + cols + after;
@@ -70,6 +70,17 @@ impl Scene {
             let values: Vec<_> = (0..cols).map(|col| value(row, col)).collect();
             dtype.encode(&values, &mut bytemuck::cast_slice_mut(&mut self.image)[range]);
         }
+        matrix
+    }
+
+    /// A dense matrix of 8-bit codes, `cols` to a row.
+    pub fn codes(&mut self, codes: &[u8], cols: usize, dtype: DType) -> Matrix {
+        let layout = std::mem::replace(&mut self.layout, Layout::Dense);
+        let matrix = self.blank(codes.len() / cols, cols, dtype);
+        for (range, row) in self.rows_of(matrix).zip(codes.chunks(cols)) {
+            bytemuck::cast_slice_mut(&mut self.image)[range].copy_from_slice(row);
+        }
+        self.layout = layout;
         matrix
     }
 

@@ -13,9 +13,11 @@ use cudarc::cublas::sys::{
 use cudarc::driver::sys::CUstream;
 use half::f16;
 
+use super::cublas_lt::ScaledMultiplier;
+use super::device::Shared;
 use super::driver::{Allocation, Context};
 use super::search::{self, Wanted, functions};
-use crate::{DType, Error, Matrix, Operand, Result, Sums, Write};
+use crate::{DType, Error, Matrix, Operand, Result, Scaled, Sums, Write};
 
 pub(super) const WANTED: Wanted = Wanted {
     name: "cuBLAS",
@@ -26,7 +28,7 @@ pub(super) const WANTED: Wanted = Wanted {
 
 /// What NVIDIA advises for its largest cards. cuBLAS picks kernels by the workspace that it finds,
 /// so each stream has its own, of one size.
-const WORKSPACE_BYTES: usize = 32 << 20;
+pub(super) const WORKSPACE_BYTES: usize = 32 << 20;
 
 functions! {
     Functions, sys, Status,
@@ -77,20 +79,27 @@ pub(super) struct Multiplier {
     functions: &'static Functions,
     context: Arc<Context>,
     handle: Handle,
+    /// It shares the workspace, as the stream runs one product at a time.
+    scaled: Result<ScaledMultiplier>,
     workspace: Allocation,
 }
 
 impl Multiplier {
     /// # Safety
-    /// `stream` is of `context`, outlives the result, and drains before the result is dropped.
-    pub unsafe fn new(context: &Arc<Context>, stream: CUstream) -> Result<Self> {
+    /// `stream` is of `device`, outlives the result, and drains before the result is dropped.
+    pub unsafe fn new(device: &Shared, stream: CUstream) -> Result<Self> {
         const TO: &str = "start cuBLAS";
-        let functions = &Cublas::get()?.functions;
+        let (context, functions) = (&device.context, &Cublas::get()?.functions);
         let workspace = Allocation::new(context, WORKSPACE_BYTES)?;
+        // If this fails, only 8-bit products are refused.
+        let scaled = device
+            .fp8
+            .clone()
+            .and_then(|library| ScaledMultiplier::new(library, context, stream, workspace.address));
         let mut handle = ptr::null_mut();
         // SAFETY: the call writes one handle, tied to the context that `call` makes current.
         call(context, TO, || unsafe { (functions.cublasCreate_v2)(&mut handle) })?;
-        let this = Self { functions, context: Arc::clone(context), handle, workspace };
+        let this = Self { functions, context: Arc::clone(context), handle, scaled, workspace };
         // SAFETY: the handle is live, and the caller vouches for the stream.
         call(context, TO, || unsafe { (functions.cublasSetStream_v2)(handle, stream.cast()) })?;
         // SAFETY: the workspace outlives the handle. Setting a stream would reset it.
@@ -104,6 +113,21 @@ impl Multiplier {
             (functions.cublasSetMathMode)(handle, mode)
         })?;
         Ok(this)
+    }
+
+    /// `out (+)= a · bᵀ`.
+    ///
+    /// # Safety
+    /// The operands have passed `Op::check`.
+    pub unsafe fn multiply_scaled(
+        &mut self,
+        out: Matrix,
+        factors: (Scaled, Scaled),
+        write: Write,
+    ) -> Result<()> {
+        let scaled = self.scaled.as_mut().map_err(|refusal| refusal.clone())?;
+        // SAFETY: the caller vouches for the operands, and `new` was promised the stream.
+        unsafe { scaled.multiply(out, factors, write) }
     }
 
     /// `out (+)= scale · a · b`.

@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use cudarc::driver::result;
 
 use super::clock::Clock;
+use super::cublas_lt::CublasLt;
 use super::driver::{self, Allocation, Context, Gpu};
 use super::kernels::{self, Module};
-use super::launch::HEAD_DIMS;
 use super::libraries;
 use super::pinned::Pin;
 use super::staging::Rings;
 use super::stream::CudaStream;
+use super::support;
 use crate::cache::Entry;
 use crate::{
     Device, Error, HostMemory, Needs, Nominal, Owner, Precision, Region, Result, Stream,
@@ -30,6 +31,8 @@ pub(super) struct Shared {
     pub owner: Owner,
     pub context: Arc<Context>,
     pub module: Module,
+    /// The library for 8-bit products, or why this card cannot have them.
+    pub fp8: Result<&'static CublasLt>,
     pub clock: Clock,
     pub rings: Rings,
     allocations: Mutex<Vec<Allocation>>,
@@ -55,6 +58,7 @@ impl Cuda {
         Ok(Self(Arc::new(Shared {
             owner: Owner::unique(),
             module: Module::load(&context)?,
+            fp8: support::fp8(&context.gpu),
             clock: Clock::default(),
             rings: Rings::reserve(&context)?,
             context,
@@ -83,7 +87,9 @@ impl Cuda {
         let (cublas, nvrtc) = libraries::required()?;
         // The driver's own call names only the CUDA release, which many builds share.
         let driver = (driver::version(), fs::read("/proc/driver/nvidia/version").ok());
-        let software = (driver, &cublas.version, nvrtc.version, kernels::SOURCE);
+        let cublas_lt = self.0.fp8.as_ref().ok().filter(|_| precision == Precision::Fp8);
+        let cublas = (&cublas.version, cublas_lt.map(|library| library.version));
+        let software = (driver, cublas, nvrtc.version, kernels::SOURCE);
         Ok(Entry::new("cuda", "verified", (&gpu.name, gpu.capability, software, precision)))
     }
 
@@ -111,27 +117,6 @@ impl Cuda {
 /// The share of its peak that a card is taken to keep up, and of its rate that its link is.
 const SUSTAINED: f64 = 0.85;
 
-/// Refuses a model that the kernels cannot run. The message calls the card `gpu`.
-pub fn supports(gpu: impl std::fmt::Display, needs: &Needs) -> Result<()> {
-    if matches!(needs.precision, Precision::F32 | Precision::Fp8) {
-        let asked = needs.precision;
-        return Err(Error::setup(
-            format!("{gpu} trains in bf16 or f16, not in {asked}"),
-            "set train.precision = \"bf16\", or hardware.devices = [\"cpu\"]",
-        ));
-    }
-    if !HEAD_DIMS.contains(&needs.head_dim) {
-        return Err(Error::setup(
-            format!(
-                "the model's heads are of size {}, and attention on {gpu} takes 64 or 128",
-                needs.head_dim
-            ),
-            "choose a model with one of those sizes, or set hardware.devices = [\"cpu\"]",
-        ));
-    }
-    Ok(())
-}
-
 impl Device for Cuda {
     fn name(&self) -> String {
         self.gpu().to_string()
@@ -154,7 +139,11 @@ impl Device for Cuda {
     }
 
     fn supports(&self, needs: &Needs) -> Result<()> {
-        supports(self.gpu(), needs)
+        support::supports(self.gpu(), Some(self.gpu().capability), needs)?;
+        match &self.0.fp8 {
+            Err(refusal) if needs.precision == Precision::Fp8 => Err(refusal.clone()),
+            _ => Ok(()),
+        }
     }
 
     fn alloc(&self, bytes: usize) -> Result<Region> {

@@ -12,7 +12,7 @@ use serde::{Serialize, Serializer};
 use crate::{Error, Result, numa, pci};
 
 /// Ampere brought bf16 tensor cores and asynchronous copies, which the kernels need.
-const OLDEST_CARD: Version = Version { major: 8, minor: 0 };
+pub(super) const OLDEST_CARD: Version = Version { major: 8, minor: 0 };
 const OLDEST_DRIVER: Version = Version { major: 12, minor: 0 };
 const INSTALL_DRIVER: &str = "install NVIDIA's driver, release 525 or newer";
 

@@ -8,10 +8,12 @@ use std::ptr;
 
 use cudarc::driver::{result, sys};
 
+use super::arguments::{Argument, AttentionArgs, QuantizedArgs, view};
 use super::cublas::Multiplier;
 use super::device::Shared;
 use super::kernels::name_in;
-use crate::{Attention, DType, Error, Matrix, Op, Result, Turn, Write};
+use crate::fp8::PEAKS;
+use crate::{Attention, DType, Error, Matrix, Op, Quantized, Result, Turn, Write};
 
 /// The head sizes that have attention kernels.
 pub(super) const HEAD_DIMS: [usize; 2] = [64, 128];
@@ -19,6 +21,8 @@ pub(super) const HEAD_DIMS: [usize; 2] = [64, 128];
 const CHUNK: usize = 8;
 /// Tokens that an attention block owns: `BLOCK_ROWS` in `tiles.cuh`.
 const BLOCK_ROWS: usize = 64;
+/// Codes along each side of a block's tile: `SIDE` in `code_tiles.cuh`.
+const CODE_TILE: usize = 128;
 // These too have twins in the kernels. The stand-in refuses a block of another size.
 const WARP: usize = 32;
 const ELEMENTWISE_THREADS: usize = 256;
@@ -26,40 +30,7 @@ const NORM_THREADS: usize = 128;
 const COLUMN_THREADS: usize = 256;
 const LOSS_THREADS: usize = 512;
 const ATTENTION_THREADS: usize = 128;
-
-/// `View` in `chunks.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct View {
-    start: u64,
-    stride: u64,
-}
-
-fn view(matrix: Matrix) -> View {
-    View { start: matrix.address, stride: matrix.stride as u64 }
-}
-
-/// `Attention` in `attention.cuh`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct AttentionArgs {
-    out_q_k_v: [View; 4],
-    lse: View,
-    bounds: View,
-    tokens: i32,
-    window: i32,
-    group_heads: i32,
-    scale: f32,
-}
-
-/// The types that kernels take by value.
-trait Argument {}
-impl Argument for u64 {}
-impl Argument for usize {}
-impl Argument for f32 {}
-impl Argument for View {}
-impl Argument for AttentionArgs {}
-const _: () = assert!(size_of::<usize>() == 8, "kernels take sizes of 64 bits");
+const CODE_THREADS: usize = 256;
 
 /// The shape of a launch.
 #[derive(Clone, Copy)]
@@ -94,7 +65,7 @@ pub(super) struct Launcher<'a> {
     pub multiplier: Option<&'a mut Multiplier>,
 }
 
-impl Launcher<'_> {
+impl<'a> Launcher<'a> {
     /// # Safety
     /// `op` has passed `Op::check` for this device, and the stream is a live one of this device.
     pub unsafe fn run(self, op: Op) -> Result<()> {
@@ -102,13 +73,29 @@ impl Launcher<'_> {
         let real = |name| name_in(dtype, name);
         let adds = |write| u64::from(write == Write::Add);
         match op {
-            Op::Quantize { .. } | Op::Unpack { .. } | Op::ScaledMatMul { .. } => {
-                Err(Error::Fault(format!("CUDA has no {}", op.name())))
-            }
             Op::MatMul { out, a, b, scale, write, sums } => {
-                let multiplier = self.multiplier.expect("only a compute stream is given products");
                 // SAFETY: the caller has checked the operands, and `arithmetic_type` their type.
-                unsafe { multiplier.multiply(out, (a, b), scale, write, sums) }
+                unsafe { self.multiplier().multiply(out, (a, b), scale, write, sums) }
+            }
+            // SAFETY: the caller has checked the operands.
+            Op::ScaledMatMul { out, a, b, write } => unsafe {
+                self.multiplier().multiply_scaled(out, (a, b), write)
+            },
+            Op::Quantize { out, x, peaks } => {
+                let blocks = x.rows.min(PEAKS);
+                self.find_peaks(
+                    "value_peaks",
+                    blocks,
+                    &[&view(peaks), &view(x), &x.rows, &x.cols],
+                )?;
+                let is_e4m3 = out.dtype() == Some(DType::E4M3);
+                let name = if is_e4m3 { "quantize_e4m3" } else { "quantize_e5m2" };
+                self.encode(name, out, x, peaks.col_range(0..blocks))
+            }
+            Op::Unpack { out, runs, peaks } => {
+                let blocks = runs.rows.div_ceil(CODE_THREADS).min(PEAKS);
+                self.find_peaks("run_peaks", blocks, &[&view(peaks), &view(runs), &runs.rows])?;
+                self.encode("unpack", out, runs, peaks.col_range(0..blocks))
             }
             Op::Zero { out } => self.elementwise("zero", bits(out), &[]),
             Op::Copy { out, x } => self.elementwise("copy", bits(out), &[&view(bits(x))]),
@@ -182,6 +169,27 @@ impl Launcher<'_> {
                 self.attention("attention_dkv", forward, forward.k, &[d_out, dk, dv], &[delta])
             }
         }
+    }
+
+    fn multiplier(self) -> &'a mut Multiplier {
+        self.multiplier.expect("only a compute stream is given products")
+    }
+
+    /// Launches the first half of making 8-bit factors, on a card that can do the second.
+    fn find_peaks(&self, name: &str, blocks: usize, arguments: &[&dyn Argument]) -> Result<()> {
+        self.device.fp8.as_ref().map_err(Error::clone)?;
+        self.launch(name, Grid { across: blocks, down: 1, threads: CODE_THREADS }, arguments)
+    }
+
+    /// Launches a block for each tile of `out`, to fill it from `source` under the highest of `peaks`.
+    fn encode(&self, name: &str, out: Quantized, source: Matrix, peaks: Matrix) -> Result<()> {
+        let (rows, cols) = out.shape();
+        let [across, down] = [cols, rows].map(|size| size.div_ceil(CODE_TILE));
+        self.launch(
+            name,
+            Grid { across, down, threads: CODE_THREADS },
+            &[&QuantizedArgs::from(out), &view(source), &view(peaks), &peaks.cols],
+        )
     }
 
     /// Launches a kernel that takes `over`, then `others`, then the rows and columns of `over`.

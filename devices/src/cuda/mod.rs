@@ -1,9 +1,10 @@
-//! The CUDA back end: NVIDIA cards from sm_80 on, in bf16.
+//! The CUDA back end: NVIDIA cards from sm_80 on in bf16 and f16, and from sm_89 on in fp8.
 //!
 //! Nothing links against CUDA. `driver` probes the driver before its first call, and `search` finds
 //! cuBLAS and NVRTC. `kernels` compiles the embedded source of `devices/kernels`, through `cache`.
-//! A `stream` hands products to `cublas` and every other operation to `launch`. Its `queue` is the
-//! driver's stream. Copies of memory that is not `pinned` go by `staging`, and `clock` dates events.
+//! `support` says what a card can run. A `stream` hands its operations to `launch`, which passes
+//! products on to `cublas`, or with 8-bit factors to `cublas_lt`. Its `queue` is the driver's
+//! stream. Copies of memory that is not `pinned` go by `staging`, and `clock` dates events.
 //!
 //! Invariants:
 //! - Every call that needs a context binds it first, so any thread may use any stream or event.
@@ -12,8 +13,10 @@
 //! - Device memory and pinned memory are released only after every stream has drained.
 //! - A missing or unfit library is an [`Error::Setup`](crate::Error::Setup), never a panic.
 
+mod arguments;
 mod clock;
 mod cublas;
+mod cublas_lt;
 mod device;
 mod driver;
 mod event;
@@ -26,8 +29,10 @@ mod queue;
 mod search;
 mod staging;
 mod stream;
+mod support;
 
-pub use device::{Cuda, supports};
+pub use device::Cuda;
 pub use driver::{Gpu, Version, gpus};
 pub use kernels::{KernelReport, compile_report};
 pub use libraries::{Libraries, LibraryReport, libraries};
+pub use support::supports;

@@ -86,6 +86,12 @@ impl Wanted {
         Err(self.missing(majors, rejected))
     }
 
+    /// The companion that came with the copy at `path`.
+    pub fn open_companion(&self, path: &Path) -> std::result::Result<&'static Library, String> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        load(&path.with_file_name(name.replace(self.file, self.companion)))
+    }
+
     fn missing(&self, majors: &[i32], rejected: Option<String>) -> Error {
         let files: Vec<_> = majors.iter().map(|major| format!("{}.{major}", self.file)).collect();
         let places = match overridden() {

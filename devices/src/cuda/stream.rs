@@ -32,7 +32,7 @@ impl CudaStream {
         let queue = Queue::new(&device.context, role)?;
         let multiplier = (role == StreamRole::Compute)
             // SAFETY: `drop` drains the queue, and the multiplier is dropped before it.
-            .then(|| unsafe { Multiplier::new(&device.context, queue.handle) })
+            .then(|| unsafe { Multiplier::new(device, queue.handle) })
             .transpose()?;
         Ok(Self { role, multiplier, queue, ring: None, waiting: false, device: Arc::clone(device) })
     }

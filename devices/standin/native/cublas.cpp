@@ -75,9 +75,11 @@ EXPORT Status cublasSetStream_v2(Handle* handle, Stream* stream) {
     });
 }
 
-EXPORT Status cublasSetWorkspace_v2(Handle* handle, Address workspace, size_t) {
+EXPORT Status cublasSetWorkspace_v2(Handle* handle, Address workspace, size_t bytes) {
     return with(handle, [&] {
         if (workspace % WORKSPACE_ALIGNMENT != 0) return INVALID_VALUE;
+        if (!is_allocated(handle->gpu->ordinal, workspace, bytes))
+            fault("a workspace is smaller than cuBLAS is told");
         handle->workspace = workspace;
         return SUCCESS;
     });

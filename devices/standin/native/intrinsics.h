@@ -97,7 +97,17 @@ inline float fast_exp2(float power) { return power < -126.0f ? 0.0f : exp2f(powe
 
 inline float from_bits(u32 bits) { return std::bit_cast<float>(bits); }
 
-inline float exchange(float value, int mask) {
+inline u32 to_bits(float value) { return std::bit_cast<u32>(value); }
+
+inline u32 pick_bytes(u32 low, u32 high, u32 picks) {
+    const u64 bytes = u64{high} << 32 | low;
+    u32 result = 0;
+    for (int i = 0; i < 4; i++) result |= u32{u8(bytes >> (picks >> 4 * i & 7) * 8)} << 8 * i;
+    return result;
+}
+
+template <typename T>
+T exchange(T value, int mask) {
     standin::running->given[0] = std::bit_cast<u32>(value);
     standin::running->given[1] = mask;
     standin::meet(standin::collective_exchange, &value);
@@ -107,3 +117,20 @@ inline float exchange(float value, int mask) {
 inline void barrier() { standin::meet(standin::at_barrier, nullptr); }
 
 inline void trap() { standin::kernel_fault("the kernel traps"); }
+
+inline void trap_without_fp8() {
+    static const bool has_fp8 = standin::settings().capability >= 89;
+    if (!has_fp8) trap();
+}
+
+template <typename T>
+u32 encode_pair(float low, float high) {
+    trap_without_fp8();
+    constexpr auto round = SAME<T, e4m3> ? standin::E4m3::round : standin::E5m2::round;
+    return round(low) | round(high) << 8;
+}
+
+inline u32 decode_pair(u16 codes) {
+    trap_without_fp8();
+    return round_pair<f16>(standin::E4m3::widen(codes), standin::E4m3::widen(codes >> 8));
+}

@@ -26,9 +26,11 @@ Allocation* allocation_at(Address address) {
     return index < allocations.size() ? allocations[index].get() : nullptr;
 }
 
+size_t offset_of(Address address) { return address & ((Address{1} << OFFSET_BITS) - 1); }
+
 unsigned char* touch_device(Address address, size_t bytes, Touch touch) {
     Allocation* const allocation = allocation_at(address);
-    const size_t offset = address & ((Address{1} << OFFSET_BITS) - 1);
+    const size_t offset = offset_of(address);
     const Task& task = current_task();
     if (!allocation || offset + bytes > allocation->bytes) {
         fault("%s goes out of bounds: %zu bytes at %#lx", task.name, bytes, address);
@@ -156,6 +158,11 @@ size_t free_bytes(int gpu) {
         if (allocation && allocation->gpu == gpu) left -= allocation->bytes;
     }
     return left;
+}
+
+bool is_allocated(int gpu, Address start, size_t bytes) {
+    const Allocation* const allocation = allocation_at(start);
+    return allocation && allocation->gpu == gpu && offset_of(start) + bytes <= allocation->bytes;
 }
 
 void read_device(void* to, Address from, size_t bytes) {

@@ -14,6 +14,7 @@ using Address = uint64_t;
 Address allocate(int gpu, size_t bytes);
 void release(int gpu, Address address);
 size_t free_bytes(int gpu);
+bool is_allocated(int gpu, Address start, size_t bytes);
 
 // Accesses by the current task, checked for bounds, for the GPU and for races.
 void read_device(void* to, Address from, size_t bytes);

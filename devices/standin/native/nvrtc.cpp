@@ -32,8 +32,8 @@ Status copy_out(const std::string& text, char* to) {
 }  // namespace
 
 EXPORT Status nvrtcVersion(int* major, int* minor) {
-    *major = 13;
-    *minor = 0;
+    *major = settings().nvrtc_version / 100;
+    *minor = settings().nvrtc_version % 100;
     return SUCCESS;
 }
 

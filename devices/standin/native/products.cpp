@@ -37,6 +37,8 @@ float unchanged(float value) { return value; }
 std::vector<float> read(const Stored& matrix) {
     if (matrix.type == BF16) return read_as<uint16_t, widen_bf16>(matrix);
     if (matrix.type == F16) return read_as<uint16_t, widen_f16>(matrix);
+    if (matrix.type == E4M3) return read_as<uint8_t, E4m3::widen>(matrix);
+    if (matrix.type == E5M2) return read_as<uint8_t, E5m2::widen>(matrix);
     return read_as<float, unchanged>(matrix);
 }
 
@@ -59,9 +61,16 @@ std::vector<float> read(const Factor& factor) {
     return turned;
 }
 
+float scale_of(const Factor& factor) {
+    float scale = 1.0f;
+    if (factor.scale) read_device(&scale, factor.scale, sizeof scale);
+    return scale;
+}
+
 void multiply(const Product& product) {
     const size_t rows = product.out.rows, cols = product.out.cols, inner = product.a.cols();
-    const float alpha = product.alpha, beta = product.beta;
+    const float alpha = product.alpha * scale_of(product.a) * scale_of(product.b);
+    const float beta = product.beta;
     // Two streams that share a workspace race on it.
     write_device(product.workspace, &alpha, sizeof alpha);
     const std::vector<float> left = read(product.a), right = read(product.b);
@@ -89,6 +98,7 @@ void multiply(const Product& product) {
 
 // `Products` in the Rust code.
 const char* kind(const Product& product) {
+    if (product.a.stored.element_bytes() == 1) return "fp8";
     if (product.a.stored.type == BF16) return "bf16";
     return product.compute == COMPUTE_F16 ? "f16" : "f16_with_f32_sums";
 }

@@ -16,7 +16,7 @@ enum Status {
     NOT_SUPPORTED = 15,
 };
 enum Operation { PLAIN = 0, TRANSPOSED = 1, CONJUGATE = 2 };
-enum Type { F32 = 0, F16 = 2, BF16 = 14 };
+enum Type { F32 = 0, F16 = 2, BF16 = 14, E4M3 = 28, E5M2 = 29 };
 enum Compute { COMPUTE_F16 = 64, COMPUTE_F32 = 68 };
 constexpr size_t WORKSPACE_ALIGNMENT = 256;
 
@@ -26,13 +26,14 @@ struct Stored {
     int type;
     size_t rows, cols, leading;
 
-    size_t element_bytes() const { return type == F32 ? 4 : 2; }
+    size_t element_bytes() const { return type == F32 ? 4 : type == E4M3 || type == E5M2 ? 1 : 2; }
     Address column(size_t col) const { return start + col * leading * element_bytes(); }
 };
 
 struct Factor {
     Stored stored;
     bool transposed;
+    Address scale = 0;  // of an f32 that multiplies it, if there is one
 
     size_t rows() const { return transposed ? stored.cols : stored.rows; }
     size_t cols() const { return transposed ? stored.rows : stored.cols; }

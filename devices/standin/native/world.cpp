@@ -52,6 +52,8 @@ const Settings& settings() {
         .drop_copy_waits = number("DROP_COPY_WAITS", 0),
         .lost_gpu = number("LOST_GPU", -1),
         .lost_after = number("LOST_AFTER", -1),
+        .cublas_lt_version = number("CUBLAS_LT_VERSION", 130000),
+        .nvrtc_version = number("NVRTC_VERSION", 1300),
         .wrong_kernel = text("WRONG_KERNEL"),
     };
     return read;

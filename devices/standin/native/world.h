@@ -15,6 +15,7 @@ struct Settings {
     long gpus, memory, capability, driver_version, init_error, pin_limit, clock_percent;
     long drop_nth_wait, drop_compute_waits, drop_copy_waits;
     long lost_gpu, lost_after;
+    long cublas_lt_version, nvrtc_version;
     std::string wrong_kernel;
 };
 

@@ -1,7 +1,8 @@
 //! Test equipment: fake NVIDIA GPUs for a child process. It is never shipped or timed.
 //!
-//! `native/` builds into stand-ins for the driver, cuBLAS and NVRTC. The product's host code loads
-//! them as it would the real ones, and its kernels run under an emulator, from the same source.
+//! `native/` builds into stand-ins for the driver, cuBLAS, cuBLASLt and NVRTC. The product's host
+//! code loads them as it would the real ones, and its kernels run under an emulator, from the same
+//! source.
 //!
 //! - Streams run as late as CUDA allows: when the host waits for something that needs them.
 //! - Device memory starts as NaN.
@@ -82,7 +83,7 @@ impl StandIn {
         self.set("CAPABILITY", 10 * major + minor)
     }
 
-    /// Has a driver for this release of CUDA. The other two libraries are always of CUDA 13.
+    /// Has a driver for this release of CUDA. The other libraries' files are always of CUDA 13.
     pub fn driver_version(self, major: u32, minor: u32) -> Self {
         self.set("DRIVER_VERSION", 1000 * major + 10 * minor)
     }
@@ -96,6 +97,22 @@ impl StandIn {
     /// Lacks cuBLAS.
     pub fn without_cublas(self) -> Self {
         self.without("cublas")
+    }
+
+    /// Has cuBLAS, but no cuBLASLt beside it.
+    pub fn without_cublas_lt(mut self) -> Self {
+        self.libraries.push("cublas-alone");
+        self.without("cublas")
+    }
+
+    /// Has a cuBLASLt that gives this version.
+    pub fn cublas_lt_version(self, major: u32, minor: u32, patch: u32) -> Self {
+        self.set("CUBLAS_LT_VERSION", 10000 * major + 100 * minor + patch)
+    }
+
+    /// Has an NVRTC that gives this version.
+    pub fn nvrtc_version(self, major: u32, minor: u32) -> Self {
+        self.set("NVRTC_VERSION", 100 * major + minor)
     }
 
     /// Lacks NVRTC.

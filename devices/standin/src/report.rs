@@ -32,6 +32,8 @@ pub struct GpuReport {
     pub products_by_kind: Products,
     /// The same arithmetic, by kind.
     pub product_flops_by_kind: Products,
+    /// How often cuBLASLt was asked for an algorithm.
+    pub algorithm_searches: u64,
     /// Bytes copied to the card.
     pub uploaded_bytes: u64,
     /// Bytes copied from the card.
@@ -130,6 +132,7 @@ impl GpuReport {
                 *self.products_by_kind.of(kind)? += 1;
                 *self.product_flops_by_kind.of(kind)? += flops;
             }
+            "search" => self.algorithm_searches += 1,
             "upload" => self.uploaded_bytes += amount?,
             "download" => self.downloaded_bytes += amount?,
             "pageable" => self.pageable_bytes += amount?,

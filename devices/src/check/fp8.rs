@@ -1,0 +1,149 @@
+//! The cases of the 8-bit operations. Codes and scales must be the CPU's, bit for bit.
+
+use super::cases::before;
+use super::scene::{Case, Layout, Scene};
+use crate::fp8::{self, MULTIPLE, PEAKS, RUN, RUN_BYTES};
+use crate::{DType, Matrix, Op, Quantized, Scaled, Write, random};
+
+/// 8-bit tensor cores keep only about 14 bits of a sum, until it is moved to f32 every few steps.
+const F32_PRODUCT_LIMIT: f32 = 1.0 / 256.0;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Forms {
+    Plain,
+    Transposed,
+    Both,
+}
+
+/// Values up to `size`, and one, in the last row, of `odd`.
+#[derive(Clone, Copy)]
+struct Values {
+    size: f32,
+    odd: f32,
+}
+
+impl Values {
+    /// Sizes are spread over 40 powers of two, so that some become subnormal, and some zero.
+    fn at(self, (rows, cols): (usize, usize), index: usize) -> f32 {
+        if index == rows * cols - 3 {
+            return self.odd;
+        }
+        let fall = random::bits(1, index as u64) % 40;
+        self.size * random::signed(2, index as u64) * 0.5f32.powi(fall as i32)
+    }
+}
+
+pub(super) fn all() -> Vec<Case> {
+    let mut cases: Vec<Case> = Vec::new();
+    let usual = Values { size: 3.0, odd: 0.0 };
+    // Peaks on and just over the largest code, at both ends of the range, and not finite.
+    let odd = [-3.5, 3.52, 3e38, f32::NEG_INFINITY, f32::NAN].map(|odd| Values { odd, ..usual });
+    let tiny = [0.0, 1e-19].map(|size| Values { size, odd: 0.0 });
+    for dtype in [DType::E4M3, DType::E5M2] {
+        // Several ragged tiles, rows that a block takes in turns, and less than one of anything.
+        let shapes = [
+            (Layout::Padded, (139, 272), Forms::Both),
+            (Layout::Dense, (2, 2064), Forms::Plain),
+            (Layout::Skewed, (1, 16), Forms::Transposed),
+        ];
+        let shaped = shapes.map(|(layout, shape, forms)| (layout, shape, forms, usual));
+        let valued =
+            odd.into_iter().chain(tiny).map(|it| (Layout::Dense, (5, 48), Forms::Both, it));
+        for (layout, shape, forms, values) in shaped.into_iter().chain(valued) {
+            cases.push(Box::new(move |scene| {
+                scene.layout = layout;
+                let x = scene.table(shape, DType::Bf16, |r, c| values.at(shape, r * shape.1 + c));
+                let (out, peaks) = outputs(scene, shape, dtype, forms, values);
+                vec![Op::Quantize { out, x, peaks }]
+            }));
+        }
+    }
+    for (shape, forms, values) in [
+        ((144, 272), Forms::Both, usual),
+        ((16, 16), Forms::Plain, usual),
+        ((32, 144), Forms::Transposed, odd[2]),
+        ((32, 144), Forms::Both, odd[4]),
+    ] {
+        cases.push(Box::new(move |scene| vec![unpack(scene, shape, forms, values)]));
+    }
+    // A block's product, a long sum that cuBLASLt may split, one row, and nothing to do.
+    for (layout, sizes) in [
+        (Layout::Padded, (139, 80, 272)),
+        (Layout::Dense, (16, 2064, 32)),
+        (Layout::Padded, (1, 16, 16)),
+        (Layout::Dense, (0, 16, 16)),
+    ] {
+        for (types, write) in [
+            ([DType::E4M3, DType::Bf16], Write::Set),
+            ([DType::E5M2, DType::Bf16], Write::Add),
+            ([DType::E4M3, DType::F32], Write::Set),
+            ([DType::E5M2, DType::F32], Write::Add),
+        ] {
+            cases.push(Box::new(move |scene| {
+                scene.layout = layout;
+                vec![product(scene, sizes, types, write, 0.25)]
+            }));
+        }
+    }
+    // The scale of a factor that overflowed must spoil the whole result.
+    cases.push(Box::new(|scene| {
+        scene.overflows = true;
+        vec![product(scene, (5, 16, 16), [DType::E5M2, DType::F32], Write::Add, f32::NAN)]
+    }));
+    cases
+}
+
+/// The outputs, and the scratch for peaks.
+fn outputs(
+    scene: &mut Scene,
+    (rows, cols): (usize, usize),
+    dtype: DType,
+    forms: Forms,
+    values: Values,
+) -> (Quantized, Matrix) {
+    scene.overflows = !values.odd.is_finite();
+    scene.layout = Layout::Padded;
+    // These start as ones, since NaN may be the right result.
+    let mut exact = |shape, dtype| {
+        let matrix = scene.table(shape, dtype, |_, _| 1.0);
+        scene.output_within(matrix, 0.0)
+    };
+    let plain = (forms != Forms::Transposed).then(|| exact((rows, cols), dtype));
+    let padded = rows.next_multiple_of(MULTIPLE);
+    let transposed = (forms != Forms::Plain).then(|| exact((cols, padded), dtype));
+    let out = Quantized { rows, plain, transposed, scale: exact((1, 1), DType::F32) };
+    let peaks = scene.blank(1, PEAKS, DType::F32);
+    (out, scene.scratch(peaks))
+}
+
+fn unpack(scene: &mut Scene, shape: (usize, usize), forms: Forms, values: Values) -> Op {
+    let count = (shape.0 * shape.1).div_ceil(RUN);
+    // Each run has another scale, and the first is not the largest.
+    let weight = |index| values.at(shape, index) * 0.5f32.powi((index / RUN * 5 + 3) as i32 % 13);
+    let mut packed = vec![0; count * RUN_BYTES];
+    fp8::pack(&(0..count * RUN).map(weight).collect::<Vec<_>>(), &mut packed);
+    let runs = scene.codes(&packed, RUN_BYTES, DType::E4M3);
+    let (out, peaks) = outputs(scene, shape, DType::E4M3, forms, values);
+    Op::Unpack { out, runs, peaks }
+}
+
+fn product(
+    scene: &mut Scene,
+    (m, k, n): (usize, usize, usize),
+    [a_type, out_type]: [DType; 2],
+    write: Write,
+    a_scale: f32,
+) -> Op {
+    let mut factor = |rows, dtype, scale: f32| {
+        scene.dtype = dtype;
+        let codes = scene.random(rows, k, 4.0);
+        Scaled { codes, scale: scene.table((1, 1), DType::F32, |_, _| scale) }
+    };
+    let (a, b) = (factor(m, a_type, a_scale), factor(n, DType::E4M3, 0.125));
+    scene.dtype = out_type;
+    let out = match before(scene, m, n, write) {
+        out if out_type == DType::F32 => scene.output_within(out, F32_PRODUCT_LIMIT),
+        out => scene.output(out),
+    };
+    Op::ScaledMatMul { out, a, b, write }
+}
