@@ -36,6 +36,9 @@ constexpr unsigned STREAM_NON_BLOCKING = 1, EVENT_BLOCKING_SYNC = 1, REGISTER_PO
 constexpr unsigned EVENT_DISABLE_TIMING = 2;
 // Lower numbers run first.
 constexpr int LEAST_PRIORITY = 0, GREATEST_PRIORITY = -5;
+// Above any launch of the first-use check.
+constexpr size_t LARGE_BLOCKS = 256;
+constexpr long MMA_FLOPS = 2 * 16 * 8 * 16;
 
 struct Event {
     Gpu* gpu;
@@ -175,6 +178,7 @@ EXPORT Status cuDevicePrimaryCtxRelease_v2(int device) {
     return on_device(device, [&](Gpu* gpu) {
         if (!gpu->retained) return INVALID_CONTEXT;
         if (--gpu->retained > 0) return SUCCESS;
+        gpu->skipping = false;
         if (has_registered_host(device) || free_bytes(device) != size_t(settings().memory)) {
             fault("the context of cuda:%d ends while it holds device or pinned memory", device);
         }
@@ -340,7 +344,10 @@ EXPORT Status cuMemcpyHtoDAsync_v2(Address to, const void* from, size_t bytes, S
 EXPORT Status cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, Stream* stream) {
     return on_stream(stream, [&](Gpu* gpu) {
         note("download %d %zu", gpu->ordinal, bytes);
-        queue_copy(stream, "a download", plan_download(gpu->ordinal, to, from, bytes));
+        const auto download = plan_download(gpu->ordinal, to, from, bytes);
+        // It holds the download, whose host end must stay pinned all the same.
+        const auto zeros = [to, bytes, download] { memset(to, 0, bytes); };
+        queue_copy(stream, "a download", gpu->skipping ? zeros : download);
         return SUCCESS;
     });
 }
@@ -390,8 +397,10 @@ EXPORT Status cuLaunchKernel(const Function* function, unsigned across, unsigned
             fault("%s: this launch is not emulated", kernel->name);
         note("kernel %d %s", gpu->ordinal, kernel->name);
         if (stream->urgent) note("urgent %d", gpu->ordinal);
+        const auto run = gpu->skips(size_t{across} * down > LARGE_BLOCKS) ? count_mma : emulate;
         queue_compute(stream, kernel->name, [=, body = kernel->bind(arguments)] {
-            emulate(*kernel, across, down, body);
+            const long mmas = run(*kernel, across, down, body);
+            if (mmas > 0) note("tensor %d %ld", gpu->ordinal, mmas * MMA_FLOPS);
         });
         return SUCCESS;
     });

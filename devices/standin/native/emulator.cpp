@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <string_view>
 
 #include "formats.h"
 #include "memory.h"
@@ -82,6 +83,7 @@ void unpack(uint32_t pair, float& low, float& high) {
 // the pair of columns (for B, of rows) that starts at 2 · (l % 4).
 template <float WIDEN(uint16_t)>
 void mma(Thread* lanes) {
+    mma_count++;
     float a[16][16], b[16][8], sums[16][8];
     for (int lane = 0; lane < LANES; lane++) {
         const uint32_t* const given = lanes[lane].given;
@@ -136,15 +138,32 @@ std::vector<Kernel>& kernels() {
     return all;
 }
 
-void emulate(const Kernel& launched, unsigned across, unsigned down, const Body& work) {
+long emulate(const Kernel& launched, unsigned across, unsigned down, const Body& work) {
     kernel = &launched;
     body = &work;
     spoil_stores = settings().wrong_kernel == launched.name;
     grid_size = {across, down};
+    mma_count = 0;
     for (const unsigned block : shuffled(size_t{across} * down)) {
         block_index = {block % across, block / across};
         run_block();
     }
+    return mma_count;
+}
+
+long count_mma(const Kernel& launched, unsigned across, unsigned down, const Body& work) {
+    if (!std::string_view(launched.name).starts_with("attention")) return 0;
+    kernel = &launched;
+    grid_size = {across, down};
+    mma_count = 0;
+    running = threads;
+    alone = true;
+    for (block_index = {0, 0}; block_index.y < down; block_index.y++) {
+        shared::begin_block();
+        for (thread_index.x = 0; thread_index.x < kernel->threads; thread_index.x += LANES) work();
+    }
+    alone = false;
+    return mma_count * across;
 }
 
 void at_barrier(Thread*) { kernel_fault("a barrier is run as a collective"); }
@@ -168,6 +187,7 @@ void load_global(void* to, const void* from, size_t bytes) {
 
 void store_global(void* to, const void* from, size_t bytes) {
     if (Address(to) & (bytes - 1)) kernel_fault("a store to global memory is misaligned");
+    if (alone) return;
     if (!spoil_stores) return write_device(Address(to), from, bytes);
     // Flips a bit of the last element's exponent.
     std::string spoilt(static_cast<const char*>(from), bytes);

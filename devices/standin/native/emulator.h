@@ -44,7 +44,13 @@ bool enrol(const char* name, unsigned threads, void (*function)(Parameter...)) {
     return true;
 }
 
-void emulate(const Kernel& kernel, unsigned across, unsigned down, const Body& body);
+// Runs a launch, and tells how many mma instructions its warps executed.
+long emulate(const Kernel& kernel, unsigned across, unsigned down, const Body& body);
+
+// Tells the same and stores nothing. Only attention has any. Its path depends on no value but the
+// examples' bounds, and on neither the lane nor the head, so one lane of each warp of one head
+// runs.
+long count_mma(const Kernel& kernel, unsigned across, unsigned down, const Body& body);
 
 // The rest is for `intrinsics.h`, and for the thread that is running.
 
@@ -67,6 +73,9 @@ struct Thread {
     void* result;
 };
 inline Thread* running;
+inline long mma_count;
+// Set under `count_mma`, where a lane runs alone: it meets no other, and has no shared memory.
+inline bool alone;
 
 // Two places to stop that are no collectives: the scheduler knows them by their addresses.
 void at_barrier(Thread*);
@@ -78,6 +87,10 @@ void collective_load_matrices_transposed(Thread* lanes);
 void collective_exchange(Thread* lanes);
 
 __attribute__((always_inline)) inline void meet(Collective collective, void* result) {
+    if (alone) {
+        mma_count += collective == collective_mma_bf16 || collective == collective_mma_f16;
+        return;
+    }
     Thread* const self = running;
     self->waits_for = collective;
     self->result = result;

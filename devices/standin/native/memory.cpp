@@ -54,7 +54,9 @@ struct Range {
 
     char* end() const { return start + bytes; }
     bool overlaps(Range other) const { return start < other.end() && other.start < end(); }
-    size_t digest() const { return std::hash<std::string_view>()({start, bytes}); }
+    size_t digest() const {
+        return settings().counting_only ? 0 : std::hash<std::string_view>()({start, bytes});
+    }
 };
 
 struct Registration {

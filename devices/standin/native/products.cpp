@@ -9,6 +9,8 @@ namespace {
 
 // Tensor cores add this many terms to a sum before they round it.
 constexpr size_t TERMS_AT_ONCE = 16;
+// Well above any product of the first-use check.
+constexpr size_t LARGE_FLOPS = 1 << 26;
 
 template <typename Bits, float WIDEN(Bits)>
 std::vector<float> read_as(const Stored& matrix) {
@@ -109,8 +111,11 @@ Status queue_product(Stream* stream, const Product& product) {
     if (stream->gpu->lost) return EXECUTION_FAILED;
     const size_t elements = product.out.rows * product.out.cols;
     if (elements == 0) return SUCCESS;
-    note("product %d %s %zu", stream->gpu->ordinal, kind(product), 2 * elements * product.a.cols());
-    queue_compute(stream, "a product", [=] { multiply(product); });
+    const size_t flops = 2 * elements * product.a.cols();
+    note("product %d %s %zu", stream->gpu->ordinal, kind(product), flops);
+    queue_compute(stream, "a product", [=, skipped = stream->gpu->skips(flops > LARGE_FLOPS)] {
+        if (!skipped) multiply(product);
+    });
     return SUCCESS;
 }
 

@@ -15,12 +15,12 @@ struct History {
 std::vector<History> histories(1);
 Task task;
 Clock clock;
-bool detecting = true;
+bool detecting = !settings().counting_only;
 // The history that each older one becomes when the current task reads, or writes.
 std::unordered_map<uint32_t, uint32_t> successors[2];
 
 void require_order(const Task& earlier, const char* did, Touch touch, const char* kind, size_t at) {
-    if (!detecting || earlier.serial <= clock.at(earlier.stream)) return;
+    if (earlier.serial <= clock.at(earlier.stream)) return;
     race(
         "%s (cuda:%d, stream %u) %s byte %zu of %s memory, which %s (cuda:%d, stream %u) %s, "
         "and no event orders the two",
@@ -71,6 +71,7 @@ const Task& current_task() { return task; }
 void stop_detecting_races() { detecting = false; }
 
 void Shadow::touch(size_t offset, size_t bytes, Touch touch) {
+    if (!detecting) return;
     uint32_t* const cells = cells_.as<uint32_t>();
     for (size_t i = offset / 2, end = (offset + bytes + 1) / 2; i < end;) {
         const uint32_t old = cells[i], next = successor(old, touch, kind_, 2 * i);

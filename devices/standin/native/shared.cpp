@@ -83,14 +83,17 @@ uint32_t declare(size_t bytes) {
 }
 
 void read(unsigned thread, void* to, uint32_t from, size_t bytes) {
+    if (alone) return (void)memset(to, 0, bytes);
     memcpy(to, touch<Touch::READ>(thread, from, bytes), bytes);
 }
 
 void write(unsigned thread, uint32_t to, const void* from, size_t bytes) {
+    if (alone) return;
     memcpy(touch<Touch::WRITE>(thread, to, bytes), from, bytes);
 }
 
 void start_copy(unsigned thread, uint32_t to, const void* from) {
+    if (alone) return;
     touch<Touch::WRITE>(thread, to, 16);
     mark_in_flight(to, true);
     copies[thread].push_back({to, from});

@@ -18,6 +18,11 @@ struct Gpu {
     int retained = 0;
     long computed = 0;  // kernels and products run so far
     bool lost = false;
+    bool skipping = false;  // its work is only counted, until its context ends
+
+    // Whether the next kernel or product is only counted. After the first that is, memory holds
+    // nothing that later ones could compute on.
+    bool skips(bool is_large) { return skipping |= is_large && settings().counting_only; }
 };
 
 // Null if there is no such GPU.

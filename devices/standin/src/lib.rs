@@ -130,6 +130,15 @@ impl StandIn {
         self.set("CLOCK_PERCENT", percent)
     }
 
+    /// Counts as usual, but skips the arithmetic of large work, and looks for no races.
+    ///
+    /// A card computes until it gets a launch of over 256 blocks or a product of over 2²⁶ FLOPs, so
+    /// it passes its first-use check. From then until its last device is dropped, no kernel or
+    /// product stores anything, and every download gives zeros.
+    pub fn counting_only(self) -> Self {
+        self.set("COUNTING_ONLY", 1)
+    }
+
     /// Ignores some waits.
     pub fn drop_waits(self, waits: Waits) -> Self {
         match waits {

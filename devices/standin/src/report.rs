@@ -32,6 +32,8 @@ pub struct GpuReport {
     pub products_by_kind: Products,
     /// The same arithmetic, by kind.
     pub product_flops_by_kind: Products,
+    /// The arithmetic of the kernels' `mma` instructions, masked elements included.
+    pub tensor_flops: u64,
     /// How often cuBLASLt was asked for an algorithm.
     pub algorithm_searches: u64,
     /// Bytes copied to the card.
@@ -132,6 +134,7 @@ impl GpuReport {
                 *self.products_by_kind.of(kind)? += 1;
                 *self.product_flops_by_kind.of(kind)? += flops;
             }
+            "tensor" => self.tensor_flops += amount?,
             "search" => self.algorithm_searches += 1,
             "upload" => self.uploaded_bytes += amount?,
             "download" => self.downloaded_bytes += amount?,
