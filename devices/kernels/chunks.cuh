@@ -67,22 +67,6 @@ DEVICE Chunk load_chunk(const T* from, i64 left) {
     return widen<T>(load_packed(from, left));
 }
 
-DEVICE Chunk load_floats(const float* from, i64 left) {
-    Chunk chunk;
-    if (is_whole(from, left)) {
-        const Packed low = load((const Packed*)from), high = load((const Packed*)from + 1);
-        UNROLL
-        for (int i = 0; i < CHUNK / 2; i++) {
-            chunk[i] = from_bits(low.word[i]);
-            chunk[i + CHUNK / 2] = from_bits(high.word[i]);
-        }
-    } else {
-        UNROLL
-        for (int i = 0; i < CHUNK; i++) chunk[i] = i < left ? load(from + i) : 0.0f;
-    }
-    return chunk;
-}
-
 template <typename T>
 DEVICE void store_chunk(T* to, i64 left, Chunk chunk) {
     Packed packed;

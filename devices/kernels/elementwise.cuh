@@ -1,38 +1,50 @@
 // Operations in which each thread has one chunk to itself. `Op` in the Rust code has the formulas.
 
-REAL_KERNEL(ELEMENTWISE_THREADS, add_bias, View<Real> x, View<Real> bias, i64 rows, i64 cols) {
-    const Place place(cols);
-    if (place.row >= rows) return;
+REAL_KERNEL(ELEMENTWISE_THREADS, add_bias, View<Real> x, View<Real> bias, Shape shape) {
+    const Place place(shape);
+    if (place.left == 0) return;
     write_chunk(place.in(x), place.left, load_chunk(bias.at(0, place.col), place.left), true);
 }
 
-// A thread turns one chunk in the first half of a head, and its partner in the second.
-REAL_KERNEL(ELEMENTWISE_THREADS, rope, View<Real> x, View<float> angles, float sine_sign, i64 rows,
-            i64 heads, i64 half) {
-    const Place place(half);
-    if (place.row >= rows * heads) return;
-    const i64 row = place.row / heads, head = place.row - row * heads;
-    Real* const low = x.at(row, head * 2 * half + place.col);
-    const Chunk first = load_chunk(low, place.left), second = load_chunk(low + half, place.left);
-    const Chunk cosines = load_floats(angles.at(row, place.col), place.left);
-    const Chunk sines = load_floats(angles.at(row, half + place.col), place.left);
-    Chunk new_first, new_second;
-    UNROLL
-    for (int i = 0; i < CHUNK; i++) {
-        const float sine = sine_sign * sines[i];
-        new_first[i] = first[i] * cosines[i] - second[i] * sine;
-        new_second[i] = second[i] * cosines[i] + first[i] * sine;
+// Heads that a thread turns with the angles that it has loaded.
+constexpr int ROPE_HEADS = 4;
+
+// A thread turns one chunk in the first half of a head, and its partner in the second. `shape` is
+// half a head wide, and has `turns` rows for each token.
+REAL_KERNEL(ELEMENTWISE_THREADS, rope, View<Real> x, View<float> angles, float sine_sign, i64 heads,
+            Divisor turns, Shape shape) {
+    const i64 half = shape.cols;
+    const auto cosine = [&](const Place& at) {
+        return angles.at(turns.divide(at.row).quotient, at.col);
+    };
+    const Chunk cosines = read_floats(shape, cosine);
+    const Chunk sines = read_floats(shape, [&](const Place& at) { return cosine(at) + half; });
+    const Place place(shape);
+    if (place.left == 0) return;
+    const Division turn = turns.divide(place.row);
+    const i64 first_head = turn.remainder * ROPE_HEADS, end = min(first_head + ROPE_HEADS, heads);
+    for (i64 head = first_head; head < end; head++) {
+        Real* const low = x.at(turn.quotient, head * 2 * half + place.col);
+        const Chunk first = load_chunk(low, place.left),
+                    second = load_chunk(low + half, place.left);
+        Chunk new_first, new_second;
+        UNROLL
+        for (int i = 0; i < CHUNK; i++) {
+            const float sine = sine_sign * sines[i];
+            new_first[i] = first[i] * cosines[i] - second[i] * sine;
+            new_second[i] = second[i] * cosines[i] + first[i] * sine;
+        }
+        store_chunk(low, place.left, new_first);
+        store_chunk(low + half, place.left, new_second);
     }
-    store_chunk(low, place.left, new_first);
-    store_chunk(low + half, place.left, new_second);
 }
 
-DEVICE float sigmoid(float x) { return 1.0f / (1.0f + fast_exp2(-x * LOG2_E)); }
+DEVICE float sigmoid(float x) { return fast_inverse(1.0f + fast_exp2(-x * LOG2_E)); }
 
-REAL_KERNEL(ELEMENTWISE_THREADS, swiglu, View<Real> out, View<Real> gate, View<Real> up, i64 rows,
-            i64 cols) {
-    const Place place(cols);
-    if (place.row >= rows) return;
+REAL_KERNEL(ELEMENTWISE_THREADS, swiglu, View<Real> out, View<Real> gate, View<Real> up,
+            Shape shape) {
+    const Place place(shape);
+    if (place.left == 0) return;
     const Chunk gates = place.read(gate), ups = place.read(up);
     Chunk result;
     UNROLL
@@ -41,9 +53,9 @@ REAL_KERNEL(ELEMENTWISE_THREADS, swiglu, View<Real> out, View<Real> gate, View<R
 }
 
 REAL_KERNEL(ELEMENTWISE_THREADS, swiglu_backward, View<Real> gate, View<Real> up, View<Real> dy,
-            i64 rows, i64 cols) {
-    const Place place(cols);
-    if (place.row >= rows) return;
+            Shape shape) {
+    const Place place(shape);
+    if (place.left == 0) return;
     const Chunk gates = place.read(gate), ups = place.read(up), dys = place.read(dy);
     Chunk d_gate, d_up;
     UNROLL
@@ -65,10 +77,10 @@ DEVICE float random_unit(u64 key, u64 position) {
 }
 
 REAL_KERNEL(ELEMENTWISE_THREADS, dropout, View<Real> out, View<Real> x, float probability, u64 key,
-            u64 first_row, i64 add, i64 rows, i64 cols) {
-    const Place place(cols);
-    if (place.row >= rows) return;
-    const u64 position = (first_row + place.row) * cols + place.col;
+            u64 first_row, i64 add, Shape shape) {
+    const Place place(shape);
+    if (place.left == 0) return;
+    const u64 position = (first_row + place.row) * shape.cols + place.col;
     const float boost = 1.0f / (1.0f - probability);
     Chunk kept = place.read(x);
     UNROLL

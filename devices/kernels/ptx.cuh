@@ -150,8 +150,18 @@ DEVICE float fast_exp2(float power) {
     return result;
 }
 
+// Within one place of the exact quotient, which takes a dozen instructions and a branch.
+DEVICE float fast_inverse(float value) {
+    float result;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+    return result;
+}
+
 DEVICE float from_bits(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 to_bits(float value) { return __float_as_uint(value); }
+
+// The upper half of the 128-bit product.
+DEVICE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 
 // Four of the eight bytes of `low` and `high`, each named by a hexadecimal digit of `picks`.
 DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) { return __byte_perm(low, high, picks); }

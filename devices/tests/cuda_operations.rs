@@ -40,13 +40,19 @@ fn every_operation_matches_the_cpu_in_fp8() {
 
 #[test]
 fn a_pass_in_one_precision_does_not_vouch_for_another() {
+    let cases = [(Precision::F16, "rope_f16", "rope"), (Precision::Fp8, "unpack", "unpack")];
     in_child(|| {
+        let (precision, _, op) = cases[std::env::var("CASE").unwrap().parse::<usize>().unwrap()];
         let device = Cuda::open(0).unwrap();
         device.verify(Precision::Bf16).unwrap();
-        let refusal = device.verify(Precision::F16).unwrap_err().to_string();
-        assert!(refusal.contains("does not match the CPU in rope ("), "{refusal}");
+        let refusal = device.verify(precision).unwrap_err().to_string();
+        assert!(refusal.contains(&format!("does not match the CPU in {op} (")), "{refusal}");
     });
-    StandIn::new().wrong_kernel("rope_f16").rerun().expect_clean();
+    let mut standin = StandIn::new();
+    for (case, (_, kernel, _)) in cases.into_iter().enumerate() {
+        standin = standin.wrong_kernel(kernel);
+        standin.rerun_with(|child| _ = child.env("CASE", case.to_string())).expect_clean();
+    }
 }
 
 #[test]

@@ -245,7 +245,7 @@ fn rope(scene: &mut Scene, rows: usize, head_dim: usize, turn: Turn) -> Op {
         let angle = (row + 1) as f32 * 0.9f32.powi((col % half) as i32);
         if col < half { angle.cos() } else { angle.sin() }
     });
-    Op::Rope { x: destination(scene, rows, 3 * head_dim, Write::Add), angles, turn }
+    Op::Rope { x: destination(scene, rows, 5 * head_dim, Write::Add), angles, turn }
 }
 
 fn swiglu(scene: &mut Scene, rows: usize, cols: usize) -> Op {

@@ -2,6 +2,9 @@
 
 use crate::{Matrix, Quantized};
 
+/// Elements that a thread takes at once: `CHUNK` in `chunks.cuh`.
+pub(super) const CHUNK: usize = 8;
+
 /// `View` in `chunks.cuh`.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -12,6 +15,42 @@ pub(super) struct View {
 
 pub(super) fn view(matrix: Matrix) -> View {
     View { start: matrix.address, stride: matrix.stride as u64 }
+}
+
+/// `Divisor` in `places.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Divisor {
+    value: usize,
+    reciprocal: usize,
+}
+
+/// Zero will do: it comes from an empty matrix, which has no place to work out.
+pub(super) fn divisor(value: usize) -> Divisor {
+    Divisor { value, reciprocal: usize::MAX / value.max(1) }
+}
+
+/// `Shape` in `places.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Shape {
+    rows: usize,
+    cols: usize,
+    chunks_in_row: Divisor,
+}
+
+pub(super) fn shape(rows: usize, cols: usize) -> Shape {
+    Shape { rows, cols, chunks_in_row: divisor(cols.div_ceil(CHUNK)) }
+}
+
+/// `Groups` in `rms_norm.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Groups {
+    pub rows: usize,
+    pub per_row: Divisor,
+    pub width: u32,
+    pub lane_bits: u32,
 }
 
 /// `Attention` in `attention.cuh`.
@@ -51,6 +90,9 @@ impl Argument for u64 {}
 impl Argument for usize {}
 impl Argument for f32 {}
 impl Argument for View {}
+impl Argument for Divisor {}
+impl Argument for Shape {}
+impl Argument for Groups {}
 impl Argument for AttentionArgs {}
 impl Argument for QuantizedArgs {}
 const _: () = assert!(size_of::<usize>() == 8, "kernels take sizes of 64 bits");

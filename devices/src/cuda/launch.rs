@@ -8,7 +8,9 @@ use std::ptr;
 
 use cudarc::driver::{result, sys};
 
-use super::arguments::{Argument, AttentionArgs, QuantizedArgs, view};
+use super::arguments::{
+    Argument, AttentionArgs, CHUNK, Groups, QuantizedArgs, divisor, shape, view,
+};
 use super::cublas::Multiplier;
 use super::device::Shared;
 use super::kernels::name_in;
@@ -17,8 +19,10 @@ use crate::{Attention, DType, Error, Matrix, Op, Quantized, Result, Turn, Write}
 
 /// The head sizes that have attention kernels.
 pub(super) const HEAD_DIMS: [usize; 2] = [64, 128];
-/// Elements that a thread takes at once: `CHUNK` in `chunks.cuh`.
-const CHUNK: usize = 8;
+/// Columns that a block sums: `STRIP` in `column_sums.cuh`.
+const STRIP: usize = 16;
+/// Heads that a thread turns: `ROPE_HEADS` in `elementwise.cuh`.
+const ROPE_HEADS: usize = 4;
 /// Tokens that an attention block owns: `BLOCK_ROWS` in `tiles.cuh`.
 const BLOCK_ROWS: usize = 64;
 /// Codes along each side of a block's tile: `SIDE` in `code_tiles.cuh`.
@@ -27,7 +31,7 @@ const CODE_TILE: usize = 128;
 const WARP: usize = 32;
 const ELEMENTWISE_THREADS: usize = 256;
 const NORM_THREADS: usize = 128;
-const COLUMN_THREADS: usize = 256;
+const COLUMN_THREADS: usize = 512;
 const LOSS_THREADS: usize = 512;
 const ATTENTION_THREADS: usize = 128;
 const CODE_THREADS: usize = 256;
@@ -46,9 +50,9 @@ impl Grid {
         Self { across: total.div_ceil(threads), down: 1, threads }
     }
 
-    /// A block for each chunk of a row.
+    /// A block for each strip of a row.
     fn columns(cols: usize) -> Self {
-        Self { across: cols.div_ceil(CHUNK), down: 1, threads: COLUMN_THREADS }
+        Self { across: cols.div_ceil(STRIP), down: 1, threads: COLUMN_THREADS }
     }
 
     /// A thread for each chunk of a matrix.
@@ -138,7 +142,7 @@ impl<'a> Launcher<'a> {
                         &view(x),
                         &view(inverses),
                         &x.rows,
-                        &inverses.cols,
+                        &divisor(inverses.cols),
                         &out.cols,
                     ],
                 )
@@ -151,11 +155,12 @@ impl<'a> Launcher<'a> {
             Op::Rope { x, angles, turn } => {
                 let (heads, half) = (x.cols / angles.cols, angles.cols / 2);
                 let sign: f32 = if turn == Turn::Forward { 1.0 } else { -1.0 };
-                let grid = Grid::chunks(x.rows * heads, half);
+                let turns = heads.div_ceil(ROPE_HEADS);
+                let rows = x.rows * turns;
                 self.launch(
                     &real("rope"),
-                    grid,
-                    &[&view(x), &view(angles), &sign, &x.rows, &heads, &half],
+                    Grid::chunks(rows, half),
+                    &[&view(x), &view(angles), &sign, &heads, &divisor(turns), &shape(rows, half)],
                 )
             }
             Op::CrossEntropy { logits, labels, losses, scale } => self.launch(
@@ -192,9 +197,9 @@ impl<'a> Launcher<'a> {
         )
     }
 
-    /// Launches a kernel that takes `over`, then `others`, then the rows and columns of `over`.
+    /// Launches a kernel that takes `over`, then `others`, then the shape of `over`.
     fn elementwise(&self, name: &str, over: Matrix, others: &[&dyn Argument]) -> Result<()> {
-        let arguments = [&[&view(over) as &dyn Argument], others, &[&over.rows, &over.cols]];
+        let arguments = [&[&view(over) as &dyn Argument], others, &[&shape(over.rows, over.cols)]];
         self.launch(name, Grid::chunks(over.rows, over.cols), &arguments.concat())
     }
 
@@ -202,8 +207,9 @@ impl<'a> Launcher<'a> {
     fn norm(&self, name: &str, x: Matrix, width: usize, others: &[&dyn Argument]) -> Result<()> {
         let per_row = x.cols / width;
         let lanes = width.div_ceil(CHUNK).next_power_of_two().min(WARP);
-        let arguments =
-            [&[&view(x) as &dyn Argument], others, &[&x.rows, &per_row, &width, &lanes]];
+        let (width, lane_bits) = (width as u32, lanes.ilog2());
+        let groups = Groups { rows: x.rows, per_row: divisor(per_row), width, lane_bits };
+        let arguments = [&[&view(x) as &dyn Argument], others, &[&groups]];
         self.launch(
             name,
             Grid::covering(x.rows * per_row * lanes, NORM_THREADS),

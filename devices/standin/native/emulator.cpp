@@ -9,11 +9,11 @@
 #include "formats.h"
 #include "memory.h"
 #include "shared.h"
+#include "traffic.h"
 
 namespace standin {
 namespace {
 
-constexpr size_t MAX_THREADS = 1024;
 // Off a multiple of the page size, so that the stacks' tops fall in different cache sets.
 constexpr size_t STACK_BYTES = (64 << 10) + 9 * 64;
 
@@ -45,6 +45,7 @@ Collective run_warp(unsigned warp) {
         running = lanes;
         thread_index.x = warp * LANES;
         scheduler.switch_to(&lanes->fiber);
+        if (traffic::counted) traffic::end_stretch();
         const Collective reached = lanes->waits_for;
         for (int lane = 1; lane < LANES; lane++) {
             if (lanes[lane].waits_for != reached)
@@ -84,6 +85,7 @@ void unpack(uint32_t pair, float& low, float& high) {
 template <float WIDEN(uint16_t)>
 void mma(Thread* lanes) {
     mma_count++;
+    if (traffic::counted) traffic::note_mma((lanes - threads) / LANES);
     float a[16][16], b[16][8], sums[16][8];
     for (int lane = 0; lane < LANES; lane++) {
         const uint32_t* const given = lanes[lane].given;
@@ -148,6 +150,7 @@ long emulate(const Kernel& launched, unsigned across, unsigned down, const Body&
         block_index = {block % across, block / across};
         run_block();
     }
+    if (traffic::counted) traffic::end_launch(launched.name);
     return mma_count;
 }
 

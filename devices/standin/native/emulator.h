@@ -55,6 +55,7 @@ long count_mma(const Kernel& kernel, unsigned across, unsigned down, const Body&
 // The rest is for `intrinsics.h`, and for the thread that is running.
 
 constexpr int LANES = 32;
+constexpr size_t MAX_THREADS = 1024;
 
 struct Index {
     unsigned x, y;

@@ -10,6 +10,7 @@
 #include "formats.h"
 #include "ptx.cuh"
 #include "shared.h"
+#include "traffic.h"
 
 #define DEVICE inline
 #define UNROLL
@@ -25,15 +26,23 @@ static constexpr const standin::Index& gridDim = standin::grid_size;
 using std::max;
 using std::min;
 
+// Accesses are told apart by the place in the kernel that makes them.
+#define ACCESS __attribute__((always_inline)) inline
+#define RECORD(space, address, bytes) \
+    if (standin::traffic::counted)    \
+    standin::traffic::record(standin::traffic::Space::space, u64(address), bytes)
+
 template <typename T>
-T load(const T* from) {
+ACCESS T load(const T* from) {
+    RECORD(GLOBAL, from, sizeof(T));
     T value;
     standin::load_global(&value, from, sizeof value);
     return value;
 }
 
 template <typename T>
-void store(T* to, T value) {
+ACCESS void store(T* to, T value) {
+    RECORD(GLOBAL, to, sizeof(T));
     standin::store_global(to, &value, sizeof value);
 }
 
@@ -43,22 +52,32 @@ u32 shared_memory() {
 }
 
 template <typename T>
-T load_shared(u32 from) {
+ACCESS T load_shared(u32 from) {
+    RECORD(SHARED, from, sizeof(T));
     T value;
     standin::shared::read(threadIdx.x, &value, from, sizeof value);
     return value;
 }
 
 template <typename T>
-void store_shared(u32 to, T value) {
+ACCESS void store_shared(u32 to, T value) {
+    RECORD(SHARED, to, sizeof(T));
     standin::shared::write(threadIdx.x, to, &value, sizeof value);
 }
 
-inline void copy_async(u32 to, const void* from, bool present) {
+ACCESS void copy_async(u32 to, const void* from, bool present) {
+    RECORD(SHARED, to, sizeof(Packed));
+    if (present && standin::traffic::counted) {
+        RECORD(GLOBAL, from, sizeof(Packed));
+        standin::traffic::start_copy();
+    }
     standin::shared::start_copy(threadIdx.x, to, present ? from : nullptr);
 }
 
-inline void await_copies() { standin::shared::land_copies(threadIdx.x); }
+inline void await_copies() {
+    if (standin::traffic::counted) standin::traffic::await_copies();
+    standin::shared::land_copies(threadIdx.x);
+}
 
 inline void load_matrices(u32 (&to)[4], u32 row) {
     standin::running->given[0] = row;
@@ -92,12 +111,16 @@ void widen_pair(u32 pair, float& low, float& high) {
     high = widen(pair >> 16);
 }
 
-// The instruction flushes subnormal results to zero.
+// These two instructions flush subnormal results to zero.
 inline float fast_exp2(float power) { return power < -126.0f ? 0.0f : exp2f(power); }
+
+inline float fast_inverse(float value) { return fabsf(value) > 0x1p126f ? 0.0f : 1.0f / value; }
 
 inline float from_bits(u32 bits) { return std::bit_cast<float>(bits); }
 
 inline u32 to_bits(float value) { return std::bit_cast<u32>(value); }
+
+inline u64 high_product(u64 a, u64 b) { return (unsigned __int128)a * b >> 64; }
 
 inline u32 pick_bytes(u32 low, u32 high, u32 picks) {
     const u64 bytes = u64{high} << 32 | low;

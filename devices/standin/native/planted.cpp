@@ -1,5 +1,5 @@
-// Kernels with one bug each, and one without, for the tests of the emulator itself.
-// Each runs as one block, on a buffer of 64 words.
+// Kernels with one bug each, one without and one that is only slow, for the tests of the emulator
+// itself. Each runs as one block, on a buffer of 64 words.
 
 #include "intrinsics.h"
 
@@ -59,4 +59,15 @@ KERNEL(THREADS, planted_bank_conflict, u32*) {
     barrier();
     u32 fragment[4];
     load_matrices(fragment, row);
+}
+
+KERNEL(THREADS, planted_waste, u32* words) {
+    // Each warp takes half of each of eight sectors, and waits for that at once.
+    const u32 row = shared_memory<THREADS * 128>() + threadIdx.x * 128;
+    copy_async(row, words + threadIdx.x % 8 * 8, true);
+    await_copies();
+    // Rows of 128 bytes put all lanes in the same banks.
+    load_shared<u32>(row);
+    barrier();
+    store(words + threadIdx.x, THREADS - 1 - threadIdx.x);
 }

@@ -30,7 +30,7 @@ struct Copy {
 
 char memory[MAX_BYTES];
 Word words[MAX_BYTES / 4];
-std::vector<Copy> copies[1024];
+std::vector<Copy> copies[MAX_THREADS];
 size_t declared;
 uint32_t phase, first_phase;
 

@@ -55,6 +55,7 @@ const Settings& settings() {
         .cublas_lt_version = number("CUBLAS_LT_VERSION", 130000),
         .nvrtc_version = number("NVRTC_VERSION", 1300),
         .counting_only = number("COUNTING_ONLY", 0),
+        .count_accesses = number("COUNT_ACCESSES", 0),
         .wrong_kernel = text("WRONG_KERNEL"),
     };
     return read;

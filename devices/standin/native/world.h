@@ -16,7 +16,7 @@ struct Settings {
     long drop_nth_wait, drop_compute_waits, drop_copy_waits;
     long lost_gpu, lost_after;
     long cublas_lt_version, nvrtc_version;
-    long counting_only;
+    long counting_only, count_accesses;
     std::string wrong_kernel;
 };
 

@@ -25,7 +25,7 @@ use std::{env, fs, thread};
 
 use tempfile::TempDir;
 
-pub use report::{GpuReport, Products, Report};
+pub use report::{Accesses, GpuReport, Products, Report};
 
 /// The exit status of a process in which the stand-in found a race or a fault.
 pub const STOPPED: i32 = 70;
@@ -137,6 +137,11 @@ impl StandIn {
     /// product stores anything, and every download gives zeros.
     pub fn counting_only(self) -> Self {
         self.set("COUNTING_ONLY", 1)
+    }
+
+    /// Fills [`GpuReport::accesses`], which slows kernels down.
+    pub fn count_accesses(self) -> Self {
+        self.set("COUNT_ACCESSES", 1)
     }
 
     /// Ignores some waits.

@@ -22,6 +22,8 @@ pub struct Report {
 pub struct GpuReport {
     /// Launches, by the kernel's name.
     pub kernels: BTreeMap<String, u64>,
+    /// By the kernel's name, under [`crate::StandIn::count_accesses`].
+    pub accesses: BTreeMap<String, Accesses>,
     /// Launches on streams of the highest priority.
     pub urgent_launches: u64,
     /// Matrix products.
@@ -50,6 +52,43 @@ pub struct GpuReport {
     pub dropped_waits: u64,
     /// Waits of the host for its events and streams.
     pub synchronizations: u64,
+}
+
+/// How a kernel reached memory. Bytes that several lanes want in one instruction count once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Accesses {
+    /// Global bytes that were read or written 16 to a lane.
+    pub wide_bytes: u64,
+    /// The size of the 32-byte sectors that each of those instructions touched.
+    pub wide_sector_bytes: u64,
+    /// Global bytes that were read or written in smaller pieces.
+    pub narrow_bytes: u64,
+    /// Bytes that `cp.async` brought to shared memory.
+    pub async_bytes: u64,
+    /// Those of them whose warp multiplied while they were on their way.
+    pub overlapped_bytes: u64,
+    /// Instructions on shared memory, apart from `ldmatrix`, in which a conflict is a fault.
+    pub shared_accesses: u64,
+    /// The extra turns that they took.
+    pub bank_conflicts: u64,
+}
+
+impl Accesses {
+    fn add(&mut self, counts: &str) -> Option<()> {
+        let mut counts = counts.split(' ');
+        for total in [
+            &mut self.wide_bytes,
+            &mut self.wide_sector_bytes,
+            &mut self.narrow_bytes,
+            &mut self.async_bytes,
+            &mut self.overlapped_bytes,
+            &mut self.shared_accesses,
+            &mut self.bank_conflicts,
+        ] {
+            *total += counts.next()?.parse::<u64>().ok()?;
+        }
+        Some(())
+    }
 }
 
 /// A figure for each kind of matrix product.
@@ -133,6 +172,10 @@ impl GpuReport {
                 self.product_flops += flops;
                 *self.products_by_kind.of(kind)? += 1;
                 *self.product_flops_by_kind.of(kind)? += flops;
+            }
+            "accesses" => {
+                let (kernel, counts) = detail.split_once(' ')?;
+                self.accesses.entry(kernel.into()).or_default().add(counts)?;
             }
             "tensor" => self.tensor_flops += amount?,
             "search" => self.algorithm_searches += 1,

@@ -1,5 +1,6 @@
 //! What the stand-in counts of the kernels' work, where no card is at hand to time it.
 
+mod accesses;
 mod flops;
 
 use rpipe_devices::cuda::Cuda;

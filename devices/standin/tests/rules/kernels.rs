@@ -4,14 +4,14 @@ use std::ffi::CString;
 use std::{env, ptr};
 
 use cudarc::driver::result;
-use rpipe_standin::{StandIn, in_child};
+use rpipe_standin::{Accesses, StandIn, in_child};
 
 use crate::{expect_fault, run_case, start};
 
 const WORDS: usize = 64;
 
 #[test]
-fn planted_kernel_bugs_are_caught() {
+fn planted_bugs_are_caught_and_waste_is_counted() {
     in_child(|| {
         let name = CString::new(format!("planted_{}", env::var("CASE").unwrap())).unwrap();
         let (stream, mut words) = start(4 * WORDS);
@@ -31,6 +31,17 @@ fn planted_kernel_bugs_are_caught() {
         assert!(found.into_iter().eq((0..64).rev()));
     });
     run_case(StandIn::new(), "nothing").expect_clean();
+    let wasteful = run_case(StandIn::new().count_accesses(), "waste").expect_clean();
+    let expected = Accesses {
+        wide_bytes: 2 * 8 * 16,
+        wide_sector_bytes: 2 * 8 * 32,
+        narrow_bytes: 64 * 4,
+        async_bytes: 64 * 16,
+        overlapped_bytes: 0,
+        shared_accesses: 2 * 2,
+        bank_conflicts: 2 * (4 * 7 + 31),
+    };
+    assert_eq!(wasteful.gpus[0].accesses["planted_waste"], expected);
     for (bug, words) in [
         ("read_after_write", "after another thread's write"),
         ("write_after_read", "after another thread's read"),

@@ -1,0 +1,122 @@
+//! How the kernels reach memory, on shapes as aligned as a real model's.
+
+use rpipe_devices::fp8::{PEAKS, RUN, RUN_BYTES};
+use rpipe_devices::{DType, Op, Quantized, Turn, Write};
+use rpipe_standin::{Accesses, StandIn, in_child};
+
+use crate::{Bench, Rows};
+
+const TOKENS: usize = 64;
+const WIDTH: usize = 1024;
+
+fn run_all_but_attention(bench: &mut Bench, dtype: DType) {
+    let rows = bench.indices(&(0..TOKENS).rev().collect::<Vec<_>>(), 1);
+    let mut matrix = |rows, cols, dtype| bench.carver.matrix(rows, cols, dtype);
+    let [out, x, dy] = [(); 3].map(|()| matrix(TOKENS, WIDTH, dtype));
+    let [wide, angles, losses] = [WIDTH, 128, 1].map(|cols| matrix(TOKENS, cols, DType::F32));
+    let (bias, sums) = (matrix(1, WIDTH, dtype), matrix(1, WIDTH, DType::F32));
+    let (epsilon, write) = (1e-6, Write::Add);
+    let mut ops = vec![
+        Op::Zero { out },
+        Op::Copy { out, x },
+        Op::Narrow { out: matrix(TOKENS, WIDTH, DType::Bf16), x: wide },
+        Op::Gather { out, x, rows },
+        Op::Scatter { out, x, rows },
+        Op::AddBias { x, bias },
+        Op::SumRows { out: sums, x },
+        Op::Rope { x, angles, turn: Turn::Forward },
+        Op::Rope { x, angles: angles.col_range(0..64), turn: Turn::Back },
+        Op::SwiGlu { out, gate: x, up: dy },
+        Op::SwiGluBackward { gate: x, up: out, dy },
+        Op::Dropout { out, x, probability: 0.1, key: 1, first_row: 0, write },
+        Op::CrossEntropy { logits: x, labels: rows, losses, scale: 1.0 },
+    ];
+    for group in [WIDTH, 128] {
+        let [weight, sums] = [bias, sums].map(|row| row.col_range(0..group));
+        let inverses = matrix(TOKENS, WIDTH / group, DType::F32);
+        ops.extend([
+            Op::RmsNorm { out, x, weight, epsilon },
+            Op::RmsNormBackward { dx: out, dy, x, weight, epsilon, write },
+            Op::RmsNormWeightGradient { out: sums, dy, x, inverses, epsilon },
+        ]);
+    }
+    ops.into_iter().for_each(|op| bench.run(op));
+}
+
+fn run_8_bit_operations(bench: &mut Bench) {
+    const ROWS: usize = 128;
+    let mut matrix = |rows, cols, dtype| bench.carver.matrix(rows, cols, dtype);
+    let [scale, peaks] = [1, PEAKS].map(|cols| matrix(1, cols, DType::F32));
+    let [e4m3, e5m2] = [DType::E4M3, DType::E5M2].map(|dtype| Quantized {
+        rows: ROWS,
+        plain: Some(matrix(ROWS, WIDTH, dtype)),
+        transposed: Some(matrix(WIDTH, ROWS, dtype)),
+        scale,
+    });
+    let x = matrix(ROWS, WIDTH, DType::Bf16);
+    let runs = matrix(ROWS * WIDTH / RUN, RUN_BYTES, DType::E4M3);
+    bench.run(Op::Quantize { out: e4m3, x, peaks });
+    bench.run(Op::Quantize { out: e5m2, x, peaks });
+    bench.run(Op::Unpack { out: e4m3, runs, peaks });
+}
+
+/// Bulk data moves 16 bytes to a lane, and no lanes conflict in shared memory.
+#[track_caller]
+fn assert_wide_and_free_of_conflicts(name: &str, accesses: &Accesses) {
+    // What is left is a figure or two for each row: a label, a scale, a norm or a log-sum-exp.
+    assert!(accesses.narrow_bytes * 12 < accesses.wide_bytes, "{name}: {accesses:?}");
+    assert_eq!(accesses.bank_conflicts, 0, "{name}: {accesses:?}");
+}
+
+#[test]
+fn bulk_data_moves_in_16_bytes_and_whole_sectors() {
+    in_child(|| {
+        let mut bench = Bench::new();
+        run_all_but_attention(&mut bench, DType::Bf16);
+        run_all_but_attention(&mut bench, DType::F16);
+        run_8_bit_operations(&mut bench);
+    });
+    let mut kernels =
+        StandIn::new().count_accesses().rerun().expect_clean().gpus.remove(0).accesses;
+    println!("{kernels:#?}");
+    assert_eq!(kernels.len(), 32, "all but attention's");
+    assert_eq!(kernels.remove("run_peaks").unwrap().wide_bytes, 0, "it reads only scales");
+    for (name, accesses) in &kernels {
+        assert_wide_and_free_of_conflicts(name, accesses);
+        // A packed run that starts in the middle of a sector costs one more for each 128 codes.
+        let astride = (0..128 * WIDTH / RUN).filter(|run| !(run * RUN_BYTES).is_multiple_of(32));
+        let spare = if name == "unpack" { astride.count() * RUN / 128 * 32 } else { 0 };
+        assert_eq!(accesses.wide_sector_bytes, accesses.wide_bytes + spare as u64, "{name}");
+    }
+    for name in ["quantize_e4m3", "quantize_e5m2", "unpack", "sum_rows"] {
+        assert!(kernels[name].shared_accesses > 0, "{name}");
+    }
+}
+
+#[test]
+fn attention_loads_its_tiles_while_it_multiplies() {
+    const ROWS: Rows = Rows { lengths: &[256], window: None, heads: 2, kv_heads: 1, head_dim: 0 };
+    in_child(|| {
+        for head_dim in [64, 128] {
+            Bench::new().attend(Rows { head_dim, ..ROWS }, DType::Bf16);
+        }
+    });
+    let kernels = StandIn::new().count_accesses().rerun().expect_clean().gpus.remove(0).accesses;
+    println!("{kernels:#?}");
+    for head_dim in [64, 128] {
+        // In tiles of 64 tokens for each block: what it reads or writes directly, and what it may
+        // wait for idly. That is its own rows, its first step, and its warps' masked steps.
+        for (kernel, heads, direct, idle) in
+            [("attention", 2, 1, 2.0), ("attention_dq", 2, 3, 4.0), ("attention_dkv", 1, 2, 4.0)]
+        {
+            let name = format!("{kernel}_{head_dim}");
+            let (accesses, tiles) = (&kernels[&name], heads * 256 * 2 * head_dim);
+            assert_wide_and_free_of_conflicts(&name, accesses);
+            assert!(accesses.shared_accesses > 0);
+            assert_eq!(accesses.wide_sector_bytes, accesses.wide_bytes, "{name}");
+            assert_eq!(accesses.wide_bytes - accesses.async_bytes, direct * tiles, "{name}");
+            let waited_for = (accesses.async_bytes - accesses.overlapped_bytes) as f64;
+            assert!(waited_for <= idle * tiles as f64, "{name}: {}", waited_for / tiles as f64);
+        }
+    }
+}
