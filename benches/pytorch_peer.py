@@ -1,7 +1,8 @@
-"""Trains LoRA with PyTorch + PEFT at their best, and prints a JSON line for each step.
+"""Trains with PyTorch + PEFT at their best, and prints a JSON line for each step.
 
-The set-up is rpipe's default: rank 16 on all linear layers, AdamW, clipping at 1. Rows go through
-one at a time, so there is no padding; nothing is recomputed; only targets get logits.
+The set-up is rpipe's default: rank 16 on all linear layers or else every weight, AdamW, clipping at
+1. Rows go through one at a time, so there is no padding; nothing is recomputed; only targets get
+logits.
 """
 
 import argparse
@@ -22,6 +23,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--random-weights", action="store_true", help="read config.json alone")
     parser.add_argument("--rows", type=Path, help="JSONL of input_ids and labels; else random")
     parser.add_argument("--length", type=int, default=512, help="of random rows")
+    parser.add_argument("--method", choices=["lora", "full"], default="lora")
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--batch-size", type=int, required=True)
     parser.add_argument("--device", default="cpu", help="f32 on cpu, bf16 on cuda")
@@ -37,6 +39,9 @@ def load_model(arguments: argparse.Namespace) -> torch.nn.Module:
             model = loader.from_config(config).to(dtype)
     else:
         model = loader.from_pretrained(arguments.model, dtype=dtype).to(arguments.device)
+    if arguments.method == "full":
+        whole: torch.nn.Module = model.train()
+        return whole
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     # Left to itself PEFT runs the adapters of a bf16 model in f32, which is slower.
     adapted: torch.nn.Module = peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
@@ -74,7 +79,8 @@ def main() -> None:
     model = load_model(arguments)
     rows = load_rows(arguments, transformers.AutoConfig.from_pretrained(arguments.model).vocab_size)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=2e-4, weight_decay=0.0, fused=True)
+    rate = 2e-4 if arguments.method == "lora" else 1e-5
+    optimizer = torch.optim.AdamW(weights, lr=rate, weight_decay=0.0, fused=True)
     for step in range(arguments.steps):
         start = time.perf_counter()
         batch = rows[step * arguments.batch_size :][: arguments.batch_size]
@@ -83,9 +89,11 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         if arguments.device != "cpu":
-            torch.cuda.synchronize()
+            torch.cuda.synchronize(arguments.device)
         tokens = sum(len(ids) for ids, _ in batch)
         line = {"loss": loss, "tokens": tokens, "seconds": time.perf_counter() - start}
+        if arguments.device != "cpu":
+            line["vram_bytes"] = torch.cuda.max_memory_reserved(arguments.device)
         print(json.dumps(line, separators=(",", ":")), flush=True)
 
 

@@ -93,6 +93,9 @@ impl Outlook {
             layout.round_size,
         )?;
         let mut notes = vec![format!("{} of {units} units recomputed", layout.held.start)];
+        let memos =
+            layout.remembered.clone().filter(|&unit| layout.costs.units[unit].memo > 0).count();
+        notes.extend((memos > 0).then(|| format!("attention's output kept in {memos} layers")));
         let used = layout.used_workers();
         let unused = Vec::from_iter(
             (0..layout.workers()).filter(|at| !used.contains(at)).map(|at| at.to_string()),

@@ -40,11 +40,13 @@ impl Site {
         let model = model.in_precision(precision)?;
         let needs = model.needs();
         match self {
-            Self::Here(workers) => {
-                workers.devices.iter().try_for_each(|device| device.supports(&needs))
-            }
-            Self::Described(machine) => cuda::supports(&machine.gpus[0].name, None, &needs),
-        }?;
+            Self::Here(workers) => workers.check(&needs)?,
+            Self::Described(machine) => machine.gpus.iter().try_for_each(|gpu| {
+                let capability =
+                    gpu.capability.map(|[major, minor]| cuda::Version { major, minor });
+                cuda::supports(&gpu.name, capability, &needs)
+            })?,
+        }
         recipe.train.precision = written;
         Ok(model)
     }
@@ -64,14 +66,14 @@ impl Site {
         let updates = Updates { mode, clipping: Clipping::to(recipe.train.max_grad_norm) };
         let mut hardware = capped(recipe, self.workers());
         hardware.storage.reserved = budgets::reserved(&hardware.workers, &model, counts.tokens);
-        let blueprint = match self {
+        let mut blueprint = match self {
             Self::Here(workers) => {
                 let fits = |hardware: &_| Blueprint::fits(&model, hardware, &shape, updates);
                 let hardware = budgets::settle(hardware, workers, &model, mode, fits)?;
                 recipe.hardware.devices = Devices::List(workers.names.clone());
                 let blueprint = Blueprint::new(model, hardware, shape, updates)?;
                 let folder = recipe.hardware.offload_dir.as_ref().unwrap_or(&recipe.output.dir);
-                if calibration_is_on()? {
+                if switch("RPIPE_CALIBRATION")?.unwrap_or(true) {
                     let rates = blueprint.calibrate(&workers::open(&workers.names)?, folder)?;
                     blueprint.with_rates(rates)
                 } else {
@@ -91,6 +93,10 @@ impl Site {
                 Blueprint::new(model, hardware, shape, updates)?
             }
         };
+        // For measuring what streaming costs, with the same stages and the same recompute.
+        if switch("RPIPE_RESIDENT")? == Some(true) {
+            blueprint.layout.make_resident();
+        }
         recipe.hardware.vram = Some(ByteSize(blueprint.hardware.most_vram()));
         recipe.hardware.ram = Some(ByteSize(blueprint.hardware.storage.budget()));
         recipe.hardware.micro_batch_tokens.get_or_insert(blueprint.micro_batch_tokens);
@@ -114,13 +120,13 @@ impl Site {
     }
 }
 
-fn calibration_is_on() -> Result<bool> {
-    match std::env::var_os("RPIPE_CALIBRATION").unwrap_or_default().to_string_lossy().as_ref() {
-        "" | "on" => Ok(true),
-        "off" => Ok(false),
-        other => {
-            Err(Error::setup(format!("RPIPE_CALIBRATION is {other:?}"), "set it to on or off"))
-        }
+/// Whether an environment variable is on, if it is set.
+fn switch(name: &str) -> Result<Option<bool>> {
+    match std::env::var_os(name).unwrap_or_default().to_string_lossy().as_ref() {
+        "" => Ok(None),
+        "on" => Ok(Some(true)),
+        "off" => Ok(Some(false)),
+        other => Err(Error::setup(format!("{name} is {other:?}"), "set it to on or off")),
     }
 }
 

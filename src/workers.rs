@@ -3,9 +3,9 @@
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
-use rpipe_devices::Device;
 use rpipe_devices::cpu::{self, Cpu};
 use rpipe_devices::cuda::{self, Cuda};
+use rpipe_devices::{Device, Needs};
 use rpipe_recipes::{DeviceName, Devices};
 
 use crate::Event;
@@ -30,6 +30,17 @@ impl Workers {
             ));
         }
         Ok(Self { devices: open(&names)?, names })
+    }
+
+    /// Refuses workers that cannot meet `needs`, and a GPU whose results are not the CPU's.
+    pub fn check(&self, needs: &Needs) -> Result<()> {
+        self.devices.iter().try_for_each(|device| device.supports(needs))?;
+        for name in &self.names {
+            if let DeviceName::Cuda(ordinal) = *name {
+                Cuda::open(ordinal)?.verify(needs.precision)?;
+            }
+        }
+        Ok(())
     }
 
     pub fn on_cpu(&self) -> bool {
@@ -77,10 +88,6 @@ fn open_one(name: DeviceName, sharing: usize) -> Result<Arc<dyn Device>> {
             let threads = NonZeroUsize::new(cpu::cores().get().div_ceil(sharing));
             Ok(Arc::new(Cpu::open(cpu::Options { threads, ..cpu::Options::default() })?))
         }
-        DeviceName::Cuda(ordinal) => {
-            let gpu = Cuda::open(ordinal)?;
-            gpu.verify(rpipe_devices::Precision::Bf16)?;
-            Ok(Arc::new(gpu))
-        }
+        DeviceName::Cuda(ordinal) => Ok(Arc::new(Cuda::open(ordinal)?)),
     }
 }

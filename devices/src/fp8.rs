@@ -7,8 +7,8 @@ use crate::DType;
 
 /// Weights that share a scale while they are packed.
 pub const RUN: usize = 2048;
-/// A packed run: its E4M3 codes, its f32 scale, and zeros up to a 16-byte border.
-pub const RUN_BYTES: usize = RUN + 16;
+/// A packed run: its E4M3 codes, its f32 scale, and zeros up to the border of a card's 32-byte sectors.
+pub const RUN_BYTES: usize = RUN + 32;
 /// The inner size of an 8-bit product, and the width of its output, are multiples of this.
 pub const MULTIPLE: usize = 16;
 /// The f32 scratch of [`crate::Op::Quantize`], in elements.

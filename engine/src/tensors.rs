@@ -13,7 +13,8 @@ use crate::source::Piece;
 const _: () = assert!((BLOCK * DType::Bf16.size()).is_multiple_of(ALIGN));
 
 /// The packed part of a buffer is padded to this many elements, so that its bytes stay aligned.
-const PACKED_GRAIN: usize = ALIGN * BLOCK;
+const PACKED_GRAIN: usize = 8 * RUN;
+const _: () = assert!((PACKED_GRAIN / RUN * RUN_BYTES).is_multiple_of(ALIGN));
 
 /// A tensor, by its name and shape in a checkpoint or an adapter.
 #[derive(Clone, Debug)]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use foldhash::HashSet;
 
-use crate::arena::Arena;
+use crate::arena::{Arena, Sizes};
 use crate::partition::Role;
 use crate::tiers::{Demand, Shares};
 use crate::{Buffer, Costs, DeviceBuffer, HostBuffer, Partition, Pass, Span, UpdateMode, Work};
@@ -67,6 +67,15 @@ impl Layout {
             (0..self.workers()).filter(move |&worker| partition.meets(worker, turn))
         });
         self.costs.units[unit].frozen > 0 && takers.any(|worker| !self.is_cached(worker, unit))
+    }
+
+    /// Gives each worker room for all frozen weights, whatever its budget, and changes nothing else.
+    pub fn make_resident(&mut self) {
+        let cache = self.costs.sum(&(0..self.costs.units.len()), |unit| unit.frozen);
+        for worker in self.used_workers() {
+            let sizes = Sizes { cache, window: 0, ..self.arenas[worker].sizes };
+            self.arenas[worker] = Arena::new(&self.costs, sizes, |_| true);
+        }
     }
 
     /// The share of all arithmetic that is dealt to a worker.

@@ -32,6 +32,24 @@ fn each_gpu_is_listed_and_checked() {
 }
 
 #[test]
+fn an_older_card_is_checked_and_timed_in_the_precisions_that_it_has() {
+    let machine = StandIn::new().capability(8, 6);
+    let report: Value =
+        serde_json::from_str(&answers(&mut doctor(&machine, &["--speed", "--json"]))).unwrap();
+    machine.report().expect_clean();
+    let (precisions, speeds) = (&report["gpus"][0]["precisions"], &report["gpus"][0]["speeds"]);
+    assert_eq!(precisions[0]["operations"].as_array().unwrap().len(), 18);
+    assert!(precisions[1]["problem"].as_str().unwrap().contains("fp8 needs sm_89"));
+    let speeds = speeds.as_array().unwrap();
+    assert_eq!(Vec::from_iter(speeds.iter().map(|speed| &speed["precision"])), ["bf16", "f16"]);
+    // Every operation that is checked is timed, and products in five shapes.
+    let operations = speeds[1]["operations"].as_array().unwrap();
+    assert!(
+        operations.len() == 17 + 5 && operations.iter().all(|it| it["share"].as_f64() > Some(0.0))
+    );
+}
+
+#[test]
 fn links_are_timed_together_only_on_several_cards_and_even_with_nothing_pinned() {
     for (gpus, together) in [(1, 0), (2, 2)] {
         let report = answers(&mut doctor(&StandIn::new().gpus(gpus).pin_limit(0), &[]));
@@ -49,6 +67,7 @@ fn no_gpu_is_no_fault() {
 fn what_would_stop_training_gives_status_2() {
     assert_refused(&mut doctor(&StandIn::new().without_cublas(), &[]), "cuBLAS", "pip install");
     assert_refused(&mut doctor(&StandIn::new().wrong_kernel("swiglu"), &[]), "swiglu", "driver");
+    assert_refused(&mut doctor(&StandIn::new().wrong_kernel("rope_f16"), &[]), "rope", "driver");
     assert_refused(&mut doctor(&StandIn::new(), &["--compile", "4090"]), "4090", "sm_89");
 }
 
@@ -65,7 +84,13 @@ fn kernels_compile_with_no_gpu() {
 fn gpu_check(machine: &StandIn, sabotage: &str, status: i32) -> String {
     let case = Case::new("mistral");
     let mut command = Command::new("benches/gpu-check");
-    command.args(["--tiny", "--rpipe", "tests/cli/sabotaged-rpipe", "--python", "false"]);
+    command.args([
+        "--tiny",
+        "--rpipe",
+        "tests/cli/sabotaged-rpipe",
+        "--python",
+        "tests/cli/mock-python",
+    ]);
     command.env("RPIPE", env!("CARGO_BIN_EXE_rpipe")).env("SABOTAGE", sabotage);
     machine.apply(command.arg("--report").arg(case.path("report.md")));
     exits(status, &mut command);
@@ -75,7 +100,17 @@ fn gpu_check(machine: &StandIn, sabotage: &str, status: i32) -> String {
 #[test]
 fn gpu_check_passes_good_gpus() {
     let report = gpu_check(&StandIn::new().gpus(2), "", 0);
-    assert!(report.contains("three workers on one card: the same bytes"), "{report}");
+    for line in [
+        "three workers on one card: the same bytes",
+        "of its roofline (arithmetic)",
+        "- qwen3, exact updates, fp8: errors",
+        "- rpipe, f16: **",
+        "- PyTorch: 1.500 ms forward, 4.500 ms backward",
+        "**64 tokens/s** in 3MiB\n- rpipe, bf16 within 3MiB",
+        "- The streamed speed over the resident: **",
+    ] {
+        assert!(report.contains(line), "{line:?} is not in {report}");
+    }
 }
 
 #[test]
@@ -83,7 +118,11 @@ fn gpu_check_fails_a_gpu_that_is_missing_or_wrong_or_trains_differently() {
     for (machine, sabotage, failure) in [
         (StandIn::new().gpus(0), "", "FAILED: there is no usable GPU"),
         (StandIn::new().wrong_kernel("rope"), "", "FAILED: the doctor"),
-        (StandIn::new(), "--set=train.learning_rate=1e-3", "FAILED: mistral, exact updates"),
+        (
+            StandIn::new().capability(8, 6),
+            "--set=train.learning_rate=1e-3",
+            "FAILED: mistral, exact updates",
+        ),
     ] {
         let report = gpu_check(&machine, sabotage, 1);
         assert!(report.contains(failure), "{report}");

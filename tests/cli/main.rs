@@ -1,5 +1,6 @@
 //! The product from the outside: these tests drive the binary, or the public library.
 
+mod counts;
 mod cuda;
 mod doctor;
 mod full;
@@ -7,6 +8,7 @@ mod library;
 mod machines;
 mod parity;
 mod plan;
+mod precisions;
 mod refusals;
 mod run_folder;
 mod simulate;

@@ -184,12 +184,17 @@ fn finetune_prints_the_plan_and_one_calibration_serves_both_and_changes_no_byte(
         Vec::from_iter(entries.map(|entry| fs::read(entry.unwrap().path()).unwrap()))
     };
     let first = kept();
-    assert!(plan.contains("from a short timing") && first.len() == 4, "{plan}");
+    assert!(plan.contains("from a short timing") && first.len() == 5, "{plan}");
 
     let stderr = exits(0, &mut calibrated(case.finetune(&settings), &case));
     let short = plan.lines().skip(1).take_while(|line| !line.contains("a step takes"));
     assert!(stderr.contains(&Vec::from_iter(short).join("\n")), "{plan}\n{stderr}");
-    assert!(kept() == first);
+    assert!(kept() == first && stderr.contains("% of the measured matrix rate of "), "{stderr}");
+    assert!(
+        case.lines("run/metrics.jsonl")
+            .iter()
+            .all(|line| line["matrix_share"].as_f64() > Some(0.0))
+    );
     exits(0, &mut case.finetune(&[&settings[..], &["output.dir=nominal"]].concat()));
     assert!(case.read(&format!("run/{WEIGHTS}")) == case.read(&format!("nominal/{WEIGHTS}")));
 }

@@ -83,10 +83,7 @@ fn bulk_data_moves_in_16_bytes_and_whole_sectors() {
     assert_eq!(kernels.remove("run_peaks").unwrap().wide_bytes, 0, "it reads only scales");
     for (name, accesses) in &kernels {
         assert_wide_and_free_of_conflicts(name, accesses);
-        // A packed run that starts in the middle of a sector costs one more for each 128 codes.
-        let astride = (0..128 * WIDTH / RUN).filter(|run| !(run * RUN_BYTES).is_multiple_of(32));
-        let spare = if name == "unpack" { astride.count() * RUN / 128 * 32 } else { 0 };
-        assert_eq!(accesses.wide_sector_bytes, accesses.wide_bytes + spare as u64, "{name}");
+        assert_eq!(accesses.wide_sector_bytes, accesses.wide_bytes, "{name}");
     }
     for name in ["quantize_e4m3", "quantize_e5m2", "unpack", "sum_rows"] {
         assert!(kernels[name].shared_accesses > 0, "{name}");

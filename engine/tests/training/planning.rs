@@ -82,7 +82,7 @@ fn every_choice_gives_the_same_bytes(mut job: Job) -> BTreeSet<&'static str> {
         describe(&mut job, &[(1.0, 1.0)], 1 << 30, 1e14);
         let (whole, mut expected) = (job.blueprint(&steps).unwrap().device_bytes(), None);
         let plain = job.clone();
-        for share in [0.3, 0.45, 0.6, 0.8, 1.1] {
+        for share in [0.25, 0.3, 0.45, 0.6, 0.8, 1.1] {
             let uneven = [(1.0, share), (0.4, share), (1.0, 0.7 * share)];
             let machines = [
                 &[(1.0, share); 1][..],
@@ -90,7 +90,7 @@ fn every_choice_gives_the_same_bytes(mut job: Job) -> BTreeSet<&'static str> {
                 &[(1.0, share); 4],
                 &uneven[..2],
                 &uneven,
-                &[(1.0, share), (0.7, share), (0.5, share), (0.5, share)],
+                &[(1.0, share), (0.8, share)],
             ];
             for (workers, link) in machines.into_iter().flat_map(|it| [(it, 1e11), (it, 3e7)]) {
                 describe(&mut job, workers, whole, link);

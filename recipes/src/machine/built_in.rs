@@ -24,7 +24,7 @@ pub(super) struct Card {
     gib: u64,
     /// Dense bf16 with f32 accumulation, which GeForce cards run at half their f16 rate.
     peak_tflops: f64,
-    capability: [u32; 2],
+    capability: [i32; 2],
     x16_link: f64,
 }
 

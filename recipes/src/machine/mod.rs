@@ -51,7 +51,7 @@ pub struct GpuProfile {
     /// The same with 8-bit factors.
     pub fp8_speedup: f64,
     /// Its compute capability, if it is a built-in card.
-    pub capability: Option<[u32; 2]>,
+    pub capability: Option<[i32; 2]>,
     /// The rate achieved between host and card, in one direction.
     pub link_bytes_per_second: f64,
 }

@@ -66,7 +66,10 @@ impl<'a> Packer<'a> {
         let pipelined = !matches!(crew, Crew::Rotating(_, Dealing::Rounds, _));
         let (mut pace, shrink) = (f64::INFINITY, if pipelined { 0.99 } else { 0.7 });
         while let Some((whole, longest)) = self.pack(crew, pace, 1) {
-            let mut is_new = self.add(whole);
+            let mut is_new = self.add(whole.clone());
+            if !pipelined && pace == f64::INFINITY {
+                self.add_finer(&whole);
+            }
             for slices in self.slicings(crew, pace).filter(|_| pipelined) {
                 is_new |= self.pack(crew, pace, slices).is_some_and(|(sliced, _)| self.add(sliced));
             }
@@ -83,6 +86,25 @@ impl<'a> Packer<'a> {
         let is_new = !self.seen.contains(&partition) && self.seen.insert(partition.clone());
         self.found.extend(is_new.then_some(partition));
         is_new
+    }
+
+    /// The same, with the stages that recompute cut wherever that saves the most, and wherever it
+    /// saves anything. Each cut skips a projection, and costs an activation on the link and in RAM.
+    fn add_finer(&mut self, partition: &Partition) {
+        let (table, (fused, others)) = (self.table, partition.backward.split_at(1));
+        let most = (0..fused[0].start).map(|unit| table.output_flops(unit)).fold(0.0, f64::max);
+        for least in [0.9 * most, 0.0] {
+            let pieces = others.iter().flat_map(|stage| {
+                let cuts =
+                    (stage.start + 1..stage.end).filter(|&at| table.output_flops(at - 1) > least);
+                let starts = cuts.rev().chain([stage.start]);
+                starts.scan(stage.end, |end, start| Some(start..std::mem::replace(end, start)))
+            });
+            self.add(Partition {
+                backward: fused.iter().cloned().chain(pieces).collect(),
+                ..partition.clone()
+            });
+        }
     }
 
     /// The numbers of slices that would bring a head that trains nothing within `pace`.

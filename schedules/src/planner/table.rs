@@ -96,6 +96,10 @@ impl Table {
         self.of(units).forward - self.of(&remembered).memo_flops - self.output_flops[units.end - 1]
     }
 
+    pub fn output_flops(&self, unit: usize) -> f64 {
+        self.output_flops[unit]
+    }
+
     /// Whether a byte of memos saves more arithmetic than a byte of all that units save.
     pub fn memos_pay(&self) -> bool {
         let body = self.of(&(0..self.units() - 1));

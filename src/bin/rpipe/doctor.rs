@@ -5,13 +5,15 @@ use std::path::Path;
 
 use rpipe_devices::check::{self, LinkSpeeds, OpCheck};
 use rpipe_devices::cuda::{self, Cuda, Gpu, KernelReport, Libraries, LibraryReport};
-use rpipe_devices::{Device, Error, Precision, cpu};
+use rpipe_devices::speed::{self, OpSpeed, Roofline};
+use rpipe_devices::{Device, Error, Needs, Precision, cpu};
 use rpipe_engine::human_bytes;
 use rpipe_offload::DiskSpeeds;
 use serde::Serialize;
 
 use crate::Format;
 use crate::failure::{Failure, Result, answer};
+use crate::progress::human_flops;
 
 #[derive(Serialize)]
 struct Machine {
@@ -44,7 +46,27 @@ struct Card {
     link: Option<LinkSpeeds>,
     /// While every other card copies too. There is none for a lone card.
     link_together: Option<LinkSpeeds>,
+    /// In bf16.
     operations: Vec<OpCheck>,
+    /// The opt-in ones.
+    precisions: Vec<OptIn>,
+    /// For each precision that it has, if they were asked for.
+    speeds: Vec<Roofline>,
+}
+
+#[derive(Serialize)]
+struct OptIn {
+    precision: String,
+    /// Why the card cannot train in it.
+    problem: Option<String>,
+    operations: Vec<OpCheck>,
+}
+
+/// Whether each GPU's operations are timed as well as checked.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Speeds {
+    Timed,
+    Untimed,
 }
 
 #[derive(Serialize)]
@@ -63,15 +85,22 @@ fn print(report: &(impl Serialize + fmt::Display), format: Format) -> Result<()>
 }
 
 /// Prints all that can be found out, and then fails if `finetune` would refuse these GPUs.
-pub fn examine(folder: &Path, format: Format) -> Result<()> {
+pub fn examine(folder: &Path, speeds: Speeds, format: Format) -> Result<()> {
     let mut errors = Vec::new();
     let gpus = cuda::gpus().map_err(|error| errors.push(error)).unwrap_or_default();
     let mut gpus: Vec<_> = gpus
         .into_iter()
-        .map(|gpu| Card { gpu, link: None, link_together: None, operations: Vec::new() })
+        .map(|gpu| Card {
+            gpu,
+            link: None,
+            link_together: None,
+            operations: Vec::new(),
+            precisions: Vec::new(),
+            speeds: Vec::new(),
+        })
         .collect();
     errors.extend(
-        gpus.iter_mut().filter(|card| card.gpu.usable).filter_map(|card| card.test().err()),
+        gpus.iter_mut().filter(|card| card.gpu.usable).filter_map(|card| card.test(speeds).err()),
     );
     errors.extend(time_links_together(&mut gpus).err());
     let cpu = Host {
@@ -105,11 +134,27 @@ fn time_links_together(cards: &mut [Card]) -> std::result::Result<(), Error> {
 }
 
 impl Card {
-    fn test(&mut self) -> std::result::Result<(), Error> {
+    fn test(&mut self, speeds: Speeds) -> std::result::Result<(), Error> {
         let device = Cuda::open(self.gpu.ordinal)?;
         self.operations = check::operations(&device, Precision::Bf16)?;
         self.link = Some(check::link_speeds(&device)?);
-        device.judge(Precision::Bf16, &self.operations)
+        device.judge(Precision::Bf16, &self.operations)?;
+        let mut usable = vec![Precision::Bf16];
+        for precision in [Precision::F16, Precision::Fp8] {
+            let problem = device
+                .supports(&Needs { precision, head_dim: 128 })
+                .err()
+                .map(|refusal| refusal.to_string());
+            let operations =
+                if problem.is_none() { check::operations(&device, precision)? } else { Vec::new() };
+            let verdict = problem.is_none().then(|| device.judge(precision, &operations));
+            self.precisions.push(OptIn { precision: precision.to_string(), problem, operations });
+            usable.extend(verdict.transpose()?.map(|()| precision));
+        }
+        for precision in usable.into_iter().filter(|_| speeds == Speeds::Timed) {
+            self.speeds.push(speed::roofline(&Cuda::open(self.gpu.ordinal)?, precision)?);
+        }
+        Ok(())
     }
 }
 
@@ -175,12 +220,42 @@ impl fmt::Display for Card {
             let note = if link.pinned { "" } else { " (the driver refused to pin memory)" };
             writeln!(f, "        {label}: {up:.1} GB/s up, {down:.1} GB/s down{note}")?;
         }
-        self.operations.iter().try_for_each(|check| {
-            let (OpCheck { name, error, limit }, verdict) =
-                (check, if check.passed() { "ok" } else { "WRONG" });
-            writeln!(f, "        {verdict:<5} {name:<24} error {error:.1e}, limit {limit:.1e}")
-        })
+        self.operations.iter().try_for_each(|check| show_check(f, check))?;
+        for OptIn { precision, problem, operations } in &self.precisions {
+            let right = operations.iter().filter(|check| check.passed()).count();
+            let summary = format!("{right} of {} operations are right", operations.len());
+            writeln!(f, "        in {precision}: {}", problem.as_ref().unwrap_or(&summary))?;
+            operations
+                .iter()
+                .filter(|check| !check.passed())
+                .try_for_each(|check| show_check(f, check))?;
+        }
+        self.speeds.iter().try_for_each(|roofline| show_speeds(f, roofline))
     }
+}
+
+fn show_check(f: &mut fmt::Formatter, check: &OpCheck) -> fmt::Result {
+    let (OpCheck { name, error, limit }, verdict) =
+        (check, if check.passed() { "ok" } else { "WRONG" });
+    writeln!(f, "        {verdict:<5} {name:<24} error {error:.1e}, limit {limit:.1e}")
+}
+
+fn show_speeds(f: &mut fmt::Formatter, roofline: &Roofline) -> fmt::Result {
+    let Roofline { precision, tokens, row_length, hidden, .. } = roofline;
+    let (matrix, memory) =
+        (human_flops(roofline.matrix_flops_per_second), roofline.memory_bytes_per_second / 1e9);
+    writeln!(
+        f,
+        "        speed in {precision}: {matrix}, memory {memory:.0} GB/s; {tokens} tokens in rows of {row_length}, {hidden} wide"
+    )?;
+    roofline.operations.iter().try_for_each(|OpSpeed { name, seconds, share, bound }| {
+        writeln!(
+            f,
+            "          {name:<26} {:>8.3} ms, {:>3.0}% of its roofline ({bound})",
+            1e3 * seconds,
+            100.0 * share
+        )
+    })
 }
 
 impl fmt::Display for Compiled {

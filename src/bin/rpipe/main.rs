@@ -75,6 +75,9 @@ enum Command {
         /// The folder whose disk is timed, such as hardware.offload_dir
         #[arg(long, value_name = "DIR", default_value = ".", conflicts_with = "compile")]
         disk: PathBuf,
+        /// Also time each GPU operation in each precision, beside its roofline
+        #[arg(long, conflicts_with = "compile")]
+        speed: bool,
         /// Print JSON
         #[arg(long)]
         json: bool,
@@ -116,7 +119,10 @@ fn run(command: Command) -> Result<()> {
             simulate::run(&costs, schedule, update, svg.as_deref(), format(json))
         }
         Command::Doctor { compile: Some(arch), json, .. } => doctor::compile(&arch, format(json)),
-        Command::Doctor { disk, json, .. } => doctor::examine(&disk, format(json)),
+        Command::Doctor { disk, speed, json, .. } => {
+            let speeds = if speed { doctor::Speeds::Timed } else { doctor::Speeds::Untimed };
+            doctor::examine(&disk, speeds, format(json))
+        }
     }
 }
 

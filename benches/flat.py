@@ -1,0 +1,74 @@
+"""Fails if a token takes longer, or the run more memory, at ten times the steps or the batch.
+
+A small model trains on random rows, whole and then streamed, so that the engine's own work for each
+step and each micro-batch is a large share of the time. The runs take turns, and each one's best
+counts.
+"""
+
+import argparse
+import json
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from harness import arguments, finetune
+
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 4096,
+    "hidden_size": 256,
+    "intermediate_size": 768,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 6,
+}
+JOBS = {"LoRA, whole": ("lora", "1GiB"), "full, streamed": ("full", "24MiB")}
+STEPS, ROWS = 20, 4
+SIZES = {"steps": (10 * STEPS, ROWS), "batch": (STEPS, 10 * ROWS), "base": (STEPS, ROWS)}
+TURNS = 2
+SLOWER, LARGER = 1.1, 1.02
+
+
+def train(binary: Path, folder: Path, job: str, size: str) -> tuple[float, float]:
+    """The median seconds a token of the last ten steps, and the peak memory."""
+    (method, vram), (steps, rows) = JOBS[job], SIZES[size]
+    recipe = f"""
+        model = {{ path = ".", weights = "random" }}
+        data = {{ train = "random", max_length = 128 }}
+        train = {{ method = "{method}", steps = {steps}, batch_size = {rows} }}
+        hardware = {{ vram = "{vram}", micro_batch_tokens = 128, round_size = {ROWS} }}
+    """
+    lines, peak = finetune(binary, folder, recipe)
+    return statistics.median(line["seconds"] / line["tokens"] for line in lines[-10:]), peak
+
+
+def is_flat(binary: Path, folder: Path, job: str) -> bool:
+    # The first run also times the machine, which takes memory of its own.
+    train(binary, folder, job, "base")
+    turns = [{size: train(binary, folder, job, size) for size in SIZES} for _ in range(TURNS)]
+
+    def ratio(size: str, figure: int) -> float:
+        best = [min(turn[name][figure] for turn in turns) for name in (size, "base")]
+        return best[0] / best[1]
+
+    steps, batch, memory = ratio("steps", 0), ratio("batch", 0), ratio("steps", 1)
+    print(
+        f"{job}: at ten times the steps, {steps:.2f}x the time a token and {memory:.3f}x the "
+        f"memory; at ten times the batch, {batch:.2f}x the time",
+        flush=True,
+    )
+    return max(steps, batch) <= SLOWER and memory <= LARGER
+
+
+def main() -> None:
+    binary = arguments(argparse.ArgumentParser(description=__doc__)).rpipe
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        results = [is_flat(binary, Path(folder), job) for job in JOBS]
+    if not all(results):
+        sys.exit(f"TARGET MISSED: time may grow to {SLOWER}x, and memory to {LARGER}x")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+//! What a step asks of a GPU, as the stand-in counts it.
+
+use rpipe_standin::{GpuReport, StandIn};
+use serde_json::{Value, json};
+
+use crate::support::{Case, TOO_SMALL, exits, smallest_budget};
+
+/// A job on random rows and weights, on a card that has been checked already.
+struct Counted {
+    case: Case,
+    machine: StandIn,
+}
+
+impl Counted {
+    fn new(config: &Value, row_length: usize, machine: StandIn) -> Self {
+        let case = Case::new("llama3");
+        case.write("shape/config.json", config.to_string());
+        let recipe = format!(
+            "model = {{ path = \"shape\", weights = \"random\" }}
+             data = {{ train = \"random\", max_length = {row_length} }}
+             hardware.micro_batch_tokens = {row_length}"
+        );
+        case.write("recipe.toml", recipe);
+        let mut plan = case.rpipe(&["plan", "recipe.toml", "--set=train.batch_size=1"]);
+        machine.apply(&mut plan);
+        exits(0, &mut plan);
+        Self { case, machine }
+    }
+
+    fn command(&self, settings: &[&str]) -> std::process::Command {
+        let mut command = self.case.finetune(&[&["hardware.devices=auto"], settings].concat());
+        self.machine.apply(command.arg("--overwrite"));
+        command
+    }
+
+    /// What it printed, and what it asked of the card.
+    fn run(&self, settings: &[&str]) -> (String, GpuReport) {
+        let stderr = exits(0, &mut self.command(settings));
+        (stderr, self.machine.report().expect_clean().gpus.remove(0))
+    }
+
+    /// The launches, the products and the host's waits that one more micro-batch adds to a step,
+    /// once steps are no longer traced.
+    fn of_a_micro_batch(&self, settings: &[&str], plan: &str) -> [u64; 3] {
+        let [[a, b], [c, d]] = [2, 3].map(|rows| {
+            [6, 7].map(|steps| {
+                let sizes = [
+                    ("train.batch_size", rows),
+                    ("hardware.round_size", rows),
+                    ("train.steps", steps),
+                ]
+                .map(|(key, value)| format!("{key}={value}"));
+                let (stderr, gpu) =
+                    self.run(&[settings, &sizes.each_ref().map(String::as_str)].concat());
+                assert!(stderr.contains(plan), "{stderr}");
+                [gpu.launches(), gpu.products, gpu.synchronizations]
+            })
+        });
+        std::array::from_fn(|at| (d[at] - c[at]) - (b[at] - a[at]))
+    }
+}
+
+fn small(layers: u64) -> Counted {
+    let config = json!({
+        "model_type": "llama", "vocab_size": 64, "hidden_size": 64, "intermediate_size": 128,
+        "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64, "num_hidden_layers": layers,
+    });
+    Counted::new(&config, 8, StandIn::new())
+}
+
+/// Each unit is a stage, so a block is two forward stages and two that recompute and go back. The
+/// host waits twice for each micro-batch, however many stages that passes through.
+#[test]
+fn each_stage_has_fixed_launches_and_products_and_no_wait_of_the_host() {
+    let jobs = [1, 3].map(|layers| (layers, small(layers)));
+    for (settings, of_a_block) in [
+        (["train.method=full", "train.precision=bf16"], [28, 14]),
+        (["train.method=full", "train.precision=fp8"], [76, 14]),
+        (["train.method=lora", "train.precision=f16"], [25, 52]),
+    ] {
+        let [one, three] = jobs.each_ref().map(|(layers, job)| {
+            let vram = smallest_budget(&mut job.command(&[settings[0], settings[1], TOO_SMALL]));
+            let recomputed = format!("{} of {} units recomputed", 2 * layers, 2 * layers + 1);
+            job.of_a_micro_batch(&[settings[0], settings[1], &vram], &recomputed)
+        });
+        assert_eq!([0, 1].map(|at| (three[at] - one[at]) / 2), of_a_block, "{settings:?}");
+        assert_eq!([one[2], three[2]], [2; 2], "{settings:?}");
+    }
+}
+
+#[test]
+#[ignore = "takes 6 GiB of RAM"]
+fn a_recomputed_block_of_llama_8b_executes_at_most_1_27_times_its_flops() {
+    let mut config: Value =
+        serde_json::from_slice(&std::fs::read("benches/shapes/llama-3.1-8b/config.json").unwrap())
+            .unwrap();
+    (config["num_hidden_layers"], config["vocab_size"]) = (1.into(), 256.into());
+    let job = Counted::new(&config, 2048, StandIn::new().counting_only());
+    let settings = ["train.method=full", "train.batch_size=1", "train.steps=1"];
+    let vram = smallest_budget(&mut job.command(&[&settings[..], &[TOO_SMALL]].concat()));
+    let (stderr, gpu) = job.run(&[&settings[..], &[&vram]].concat());
+    assert!(stderr.contains("2 of 3 units recomputed"), "{stderr}");
+
+    // Three times the forward pass, in which a token sees half of its row.
+    let (tokens, weights) = (2048.0, 4096.0 * (6144.0 + 4096.0 + 3.0 * 14336.0));
+    let model = 3.0 * tokens * (2.0 * weights + 4.0 * (tokens / 2.0) * 4096.0);
+    let head = 3.0 * (tokens - 1.0) * 2.0 * 4096.0 * 256.0;
+    let ratio = ((gpu.product_flops + gpu.tensor_flops) as f64 - head) / model;
+    println!("{ratio:.4} times the model's FLOPs");
+    assert!((1.2..=1.27).contains(&ratio), "{ratio}");
+}
