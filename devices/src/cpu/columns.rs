@@ -2,7 +2,7 @@
 
 use rayon::prelude::*;
 
-use super::matmul::pieces;
+use super::pieces;
 use super::view::View;
 use crate::Write;
 

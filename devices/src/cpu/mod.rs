@@ -7,13 +7,16 @@ mod attention;
 mod columns;
 mod link;
 mod matmul;
+mod prefetch;
 mod quantize;
 mod rowwise;
 mod simd;
 mod stream;
+mod transpose;
 mod view;
 
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -37,6 +40,12 @@ pub struct Options {
 /// The cores that this process may use.
 pub fn cores() -> NonZeroUsize {
     std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+}
+
+/// `0..total` in pieces of `size`.
+#[inline(always)]
+fn pieces(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..total).step_by(size).map(move |start| start..total.min(start + size))
 }
 
 /// One CPU worker.

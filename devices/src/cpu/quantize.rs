@@ -2,20 +2,21 @@
 
 use rayon::prelude::*;
 
-use super::matmul::pieces;
-use super::simd::{Scratch, vectorized, with_scratch};
+use super::pieces;
+use super::simd::{vectorized, with_scratch};
+use super::transpose::transpose;
 use super::view::View;
 use crate::fp8::{self, Fp8, RUN};
 use crate::{Quantized, Write};
 
 /// Rows that are turned together, so that each store of the transpose fills a cache line.
 const BAND: usize = 64;
-
-thread_local!(static BANDS: Scratch = const { Scratch::new(Vec::new()) });
+/// Columns that are turned together.
+const WIDTH: usize = 256;
 
 pub(super) fn quantize(out: Quantized, x: View) {
     let peak_of = |row| {
-        with_scratch(&BANDS, [x.cols], |[spare]| {
+        with_scratch([x.cols], |[spare]| {
             vectorized(
                 #[inline(always)]
                 || fp8::peak(x.read(row, 0, spare)),
@@ -28,7 +29,7 @@ pub(super) fn quantize(out: Quantized, x: View) {
         out,
         format.scale(peak),
         #[inline(always)]
-        |row, values| x.load(row, 0, values),
+        |row, col, values| x.load(row, col, values),
     );
 }
 
@@ -39,8 +40,8 @@ pub(super) fn unpack(out: Quantized, runs: View) {
         out,
         f32::from_bits(peak),
         #[inline(always)]
-        |row, mut values| {
-            let mut at = row * values.len();
+        |row, col, mut values| {
+            let mut at = row * out.shape().1 + col;
             while !values.is_empty() {
                 let (part, rest) = values.split_at_mut(values.len().min(RUN - at % RUN));
                 runs.load(at / RUN, at % RUN, part);
@@ -51,30 +52,34 @@ pub(super) fn unpack(out: Quantized, runs: View) {
     );
 }
 
-/// Writes all of `out`, from the rows that `load` gives.
-fn write(out: Quantized, scale: f32, load: impl Fn(usize, &mut [f32]) + Sync) {
+/// Writes all of `out`, from the values that `load` gives for a row, starting at a column.
+fn write(out: Quantized, scale: f32, load: impl Fn(usize, usize, &mut [f32]) + Sync) {
     let ((rows, cols), inverse) = (out.shape(), scale.recip());
     let [plain, transposed] = [out.plain, out.transposed].map(|form| form.map(View::from));
     View::from(out.scale).store(0, 0, &[scale], Write::Set);
     let padded = transposed.map_or(rows, |transposed| transposed.cols);
-    pieces(padded, BAND).collect::<Vec<_>>().into_par_iter().for_each(|band| {
-        with_scratch(&BANDS, [band.len() * cols, band.len()], |[tile, column]| {
+    let tiles = pieces(padded, BAND)
+        .flat_map(|band| pieces(cols, WIDTH).map(move |cols| (band.clone(), cols)));
+    tiles.collect::<Vec<_>>().into_par_iter().for_each(|(band, cols)| {
+        let (height, width) = (band.len(), cols.len());
+        with_scratch([height * width; 2], |[tile, turned]| {
             vectorized(
                 #[inline(always)]
                 || {
-                    for (row, values) in band.clone().zip(tile.chunks_exact_mut(cols)) {
+                    for (row, values) in band.clone().zip(tile.chunks_exact_mut(width)) {
                         if row >= rows {
                             values.fill(0.0);
                             continue;
                         }
-                        load(row, values);
+                        load(row, cols.start, values);
                         super::simd::scale(values, inverse);
-                        plain.inspect(|plain| plain.store(row, 0, values, Write::Set));
+                        if let Some(plain) = plain {
+                            plain.store(row, cols.start, values, Write::Set);
+                        }
                     }
                     let Some(transposed) = transposed else { return };
-                    for col in 0..cols {
-                        let down = tile[col..].iter().step_by(cols);
-                        column.iter_mut().zip(down).for_each(|(to, value)| *to = *value);
+                    transpose(turned, height, View::tile(tile, height, width, width));
+                    for (col, column) in cols.zip(turned.chunks_exact(height)) {
                         transposed.store(col, band.start, column, Write::Set);
                     }
                 },

@@ -2,15 +2,13 @@
 
 use rayon::prelude::*;
 
-use super::matmul::pieces;
-use super::simd::{self, Scratch, vectorized, with_scratch};
+use super::pieces;
+use super::simd::{self, vectorized, with_scratch};
 use super::view::View;
 use crate::{Turn, Write, random};
 
 /// Elements in one thread's share: enough to be worth handing over.
 const GRAIN: usize = 1 << 14;
-
-thread_local!(static ROWS: Scratch = const { Scratch::new(Vec::new()) });
 
 /// Calls `body` with each row's index and `N` spare rows as wide as `shape`.
 fn each_row<const N: usize>(shape: View, body: impl Fn(usize, [&mut [f32]; N]) + Sync) {
@@ -19,7 +17,7 @@ fn each_row<const N: usize>(shape: View, body: impl Fn(usize, [&mut [f32]; N]) +
     }
     let shares: Vec<_> = pieces(shape.rows, GRAIN.div_ceil(shape.cols)).collect();
     shares.into_par_iter().for_each(|rows| {
-        with_scratch(&ROWS, [shape.cols; N], |mut spare| {
+        with_scratch([shape.cols; N], |mut spare| {
             vectorized(
                 #[inline(always)]
                 || {
@@ -56,7 +54,7 @@ pub(super) fn copy(out: View, x: View) {
 
 /// On the calling thread alone, so that a copy stream needs no pool.
 pub(super) fn narrow(out: View, x: View) {
-    with_scratch(&ROWS, [out.cols], |[spare]| {
+    with_scratch([out.cols], |[spare]| {
         vectorized(
             #[inline(always)]
             || {

@@ -1,15 +1,14 @@
 //! Loops written so that the compiler vectorises them for the instructions chosen at run time.
 
-use std::cell::RefCell;
-use std::thread::LocalKey;
+use std::cell::Cell;
 
 use pulp::{Arch, Simd, WithSimd};
 
 /// Partial results kept side by side in a reduction. Fixed, so that the order of the sum is.
-const LANES: usize = 16;
+pub(super) const LANES: usize = 16;
 
-/// The vector instructions in use on this machine.
-pub fn instruction_set() -> &'static str {
+/// How many f32 a vector holds on this machine.
+pub(super) fn lanes() -> usize {
     struct Lanes;
     impl WithSimd for Lanes {
         type Output = usize;
@@ -17,7 +16,12 @@ pub fn instruction_set() -> &'static str {
             S::F32_LANES
         }
     }
-    match Arch::new().dispatch(Lanes) {
+    Arch::new().dispatch(Lanes)
+}
+
+/// The vector instructions in use on this machine.
+pub fn instruction_set() -> &'static str {
+    match lanes() {
         16 => "AVX-512",
         8 => "AVX2",
         4 => "NEON",
@@ -31,28 +35,32 @@ pub(super) fn vectorized<T>(body: impl FnOnce() -> T) -> T {
     Arch::new().dispatch(body)
 }
 
-/// A thread's scratch values, which grow to the largest request and are then reused.
-pub(super) type Scratch = RefCell<Vec<f32>>;
+thread_local! {
+    /// A thread's scratch values, which grow to the largest request and are then reused.
+    static SCRATCH: Cell<Vec<f32>> = const { Cell::new(Vec::new()) };
+}
 
 /// Lends `body` slices of the given lengths and of undefined content, each on a cache line.
+#[inline(always)]
 pub(super) fn with_scratch<const N: usize, T>(
-    scratch: &'static LocalKey<Scratch>,
     lengths: [usize; N],
     body: impl FnOnce([&mut [f32]; N]) -> T,
 ) -> T {
-    scratch.with_borrow_mut(|values| {
-        let needed = lengths.iter().map(|len| len.next_multiple_of(LANES)).sum::<usize>() + LANES;
-        if values.len() < needed {
-            values.resize(needed, 0.0);
-        }
-        let skip = values.as_ptr().align_offset(LANES * size_of::<f32>());
-        let mut rest = &mut values[skip..];
-        body(lengths.map(|len| {
-            let (piece, tail) = std::mem::take(&mut rest).split_at_mut(len.next_multiple_of(LANES));
-            rest = tail;
-            &mut piece[..len]
-        }))
-    })
+    let mut values = SCRATCH.take();
+    let needed = lengths.iter().map(|len| len.next_multiple_of(LANES)).sum::<usize>() + LANES;
+    if values.len() < needed {
+        drop(values);
+        values = vec![0.0; needed];
+    }
+    let skip = values.as_ptr().align_offset(LANES * size_of::<f32>());
+    let mut rest = &mut values[skip..];
+    let result = body(lengths.map(|len| {
+        let (piece, tail) = std::mem::take(&mut rest).split_at_mut(len.next_multiple_of(LANES));
+        rest = tail;
+        &mut piece[..len]
+    }));
+    SCRATCH.set(values);
+    result
 }
 
 /// `eˣ` to within two units in the last place. It is 0 below −80, clear of slow subnormal
@@ -64,12 +72,13 @@ pub(super) fn exp(x: f32) -> f32 {
     // ln 2 in two parts; the first has few enough bits that `n` times it is exact.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let clamped = x.clamp(-80.0, 88.0);
-    let shifted = clamped * std::f32::consts::LOG2_E + ROUNDER;
+    let shifted = clamped.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
-    let r = clamped - n * LN_2[0] - n * LN_2[1];
-    let r2 = r * r;
-    let high = (1.0 / 24.0 + r * (1.0 / 120.0)) + r2 * (1.0 / 720.0 + r * (1.0 / 5040.0));
-    let series = 1.0 + (r + r2 * ((0.5 + r * (1.0 / 6.0)) + r2 * high));
+    let r = n.mul_add(-LN_2[1], n.mul_add(-LN_2[0], clamped));
+    let mut series = 1.0 / 5040.0;
+    for term in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = r.mul_add(series, term);
+    }
     let power = f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
     if x < -80.0 { 0.0 } else { series * power }
 }

@@ -186,8 +186,8 @@ fn run(op: Op) {
             );
         }
         Op::Attention(forward) => attention::forward(forward),
-        Op::AttentionBackward { forward, d_out, dq, dk, dv, delta } => {
-            attention::backward(forward, d_out.into(), [dq, dk, dv].map(Into::into), delta.into());
+        Op::AttentionBackward { forward, d_out, dq, dk, dv, delta: _ } => {
+            attention::backward(forward, d_out.into(), [dq, dk, dv].map(Into::into));
         }
         Op::Zero { out } => rowwise::zero(out.into()),
         Op::Copy { out, x } => rowwise::copy(out.into(), x.into()),

@@ -30,12 +30,14 @@ impl From<Matrix> for View<'_> {
 
 impl<'a> View<'a> {
     /// A thread's scratch values as a matrix.
+    #[inline(always)]
     pub fn tile(values: &'a mut [f32], rows: usize, cols: usize, stride: usize) -> Self {
         assert!(cols <= stride && rows * stride <= values.len());
         let address = values.as_mut_ptr() as usize;
         Self { address, rows, cols, stride, dtype: DType::F32, memory: PhantomData }
     }
 
+    #[inline(always)]
     pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         let address = self.at::<u8>(rows.start, cols.start, cols.len()) as usize;
         assert!(rows.end <= self.rows);
@@ -92,6 +94,21 @@ impl<'a> View<'a> {
         }
         self.load(row, col, spare);
         spare
+    }
+
+    /// The matrix as f32: itself if it is that already, and otherwise a copy in `spare`.
+    #[inline(always)]
+    pub fn widened<'b>(self, spare: &'b mut [f32]) -> View<'b>
+    where
+        'a: 'b,
+    {
+        if self.dtype == DType::F32 {
+            return self;
+        }
+        for row in 0..self.rows {
+            self.load(row, 0, &mut spare[row * self.cols..][..self.cols]);
+        }
+        View::tile(spare, self.rows, self.cols, self.cols)
     }
 
     /// Writes `values` to `row`, starting at `col`.
