@@ -1,0 +1,84 @@
+//! Matrix products.
+
+use rpipe_devices::DType::{Bf16, F16, F32};
+use rpipe_devices::{Op, Operand, Sums, Write};
+
+use crate::bench::{Bench, assert_close};
+
+/// With one thread, also checks them.
+fn products(threads: usize) -> Vec<Vec<f32>> {
+    let mut bench = Bench::new(threads);
+    let mut results = Vec::new();
+    let types = [[F32; 2], [Bf16; 2], [Bf16, F32], [F16; 2], [F16, F32]];
+    for (m, n, k) in [
+        (1, 1, 1),
+        (37, 3, 700),
+        (13, 409, 65),
+        (340, 50, 33),
+        (53, 210, 590),
+        (1543, 17, 9),
+        (10, 7000, 3),
+    ] {
+        for (case, [input, output]) in (0..8).flat_map(|case| types.map(|pair| (case, pair))) {
+            let [flip_a, flip_b, add] = [1, 2, 4].map(|bit| case & bit != 0);
+            let mut factor = |rows, cols, flip| {
+                let (rows, cols) = if flip { (cols, rows) } else { (rows, cols) };
+                let stored = bench.random(rows, cols + 3, input);
+                let view = stored.matrix.col_range(0..cols);
+                let at = move |r, c| if flip { stored.at(c, r) } else { stored.at(r, c) };
+                (if flip { view.t() } else { Operand::Plain(view) }, at)
+            };
+            let ((a, a_at), (b, b_at)) = (factor(m, k, flip_a), factor(k, n, flip_b));
+            let out = bench.random(m, n, output);
+            let write = if add { Write::Add } else { Write::Set };
+            let sums = if output == F16 && add { Sums::F16 } else { Sums::F32 };
+            bench.run(Op::MatMul { out: out.matrix, a, b, scale: 0.3, write, sums });
+
+            let found = bench.read(&out);
+            if threads > 1 {
+                results.push(found);
+                continue;
+            }
+            let expected = (0..m * n).map(|index| {
+                let (row, col) = (index / n, index % n);
+                let sum: f64 = (0..k).map(|inner| a_at(row, inner) * b_at(inner, col)).sum();
+                0.3 * sum + if add { out.at(row, col) } else { 0.0 }
+            });
+            let limit = match output {
+                Bf16 => 4e-3,
+                F16 => 5e-4,
+                _ => 3e-6,
+            };
+            let what = format!("{m}×{n}×{k}, case {case}, {input:?} to {output:?}");
+            assert_close(&what, &found, &expected.collect::<Vec<_>>(), limit);
+            results.push(found);
+        }
+    }
+    results
+}
+
+#[test]
+fn products_are_right_and_ignore_the_thread_count() {
+    let alone = products(1);
+    assert!(alone == products(2) && alone == products(5));
+}
+
+#[test]
+fn a_row_of_a_product_ignores_the_other_rows() {
+    let mut bench = Bench::new(2);
+    let (a, b) = (bench.random(61, 700, F32), bench.random(90, 700, F32));
+    let mut product = |rows: std::ops::Range<usize>| {
+        let out = bench.nan(rows.len(), 90);
+        let (a, b) = (a.matrix.row_range(rows).into(), b.matrix.t());
+        bench.run(Op::MatMul {
+            out: out.matrix,
+            a,
+            b,
+            scale: 1.0,
+            write: Write::Set,
+            sums: Sums::F32,
+        });
+        bench.read(&out)
+    };
+    assert!(product(0..61) == [product(0..1), product(1..11), product(11..61)].concat());
+}
