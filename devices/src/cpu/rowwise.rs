@@ -97,16 +97,17 @@ pub(super) fn inverse_rms_of_groups(out: View, x: View, epsilon: f32) {
 }
 
 pub(super) fn rms_norm(out: View, x: View, weight: View, epsilon: f32) {
-    each_row!(x, |row, [values, spare]| {
-        let weight = weight.read(0, 0, &mut spare[..weight.cols]);
-        x.load(row, 0, values);
-        for group in values.chunks_exact_mut(weight.len()) {
-            let inverse = inverse_rms(group, epsilon);
-            for (value, weight) in group.iter_mut().zip(weight) {
-                *value = *value * inverse * weight;
+    each_row!(x, |row, [spare_out, spare_x, spare_weight]| {
+        let weight = weight.read(0, 0, &mut spare_weight[..weight.cols]);
+        let (values, groups) =
+            (out.blank(row, spare_out), x.read(row, 0, spare_x).chunks_exact(weight.len()));
+        for (values, x) in values.chunks_exact_mut(weight.len()).zip(groups) {
+            let inverse = inverse_rms(x, epsilon);
+            for ((value, x), weight) in values.iter_mut().zip(x).zip(weight) {
+                *value = x * inverse * weight;
             }
         }
-        out.store(row, 0, values, Write::Set);
+        out.save(row, values);
     });
 }
 
@@ -140,7 +141,7 @@ pub(super) fn rope(x: View, angles: View, turn: Turn) {
     let (half, sign) = (angles.cols / 2, if turn == Turn::Forward { 1.0 } else { -1.0 });
     each_row!(x, |row, [values, spare]| {
         let (cos, sin) = angles.read(row, 0, &mut spare[..2 * half]).split_at(half);
-        x.load(row, 0, values);
+        let values = x.edit(row, values);
         for head in values.chunks_exact_mut(2 * half) {
             let (low, high) = head.split_at_mut(half);
             for (((low, high), cos), sin) in low.iter_mut().zip(high).zip(cos).zip(sin) {
@@ -148,7 +149,7 @@ pub(super) fn rope(x: View, angles: View, turn: Turn) {
                 (*low, *high) = (*low * cos - *high * sin, *high * cos + *low * sin);
             }
         }
-        x.store(row, 0, values, Write::Set);
+        x.save(row, values);
     });
 }
 
@@ -159,37 +160,37 @@ fn sigmoid(x: f32) -> f32 {
 
 pub(super) fn swiglu(out: View, gate: View, up: View) {
     each_row!(out, |row, [values, spare_gate, spare_up]| {
+        let values = out.blank(row, values);
         let inputs = gate.read(row, 0, spare_gate).iter().zip(up.read(row, 0, spare_up));
         for (value, (&gate, up)) in values.iter_mut().zip(inputs) {
             *value = gate * sigmoid(gate) * up;
         }
-        out.store(row, 0, values, Write::Set);
+        out.save(row, values);
     });
 }
 
 pub(super) fn swiglu_backward(gate: View, up: View, dy: View) {
     each_row!(gate, |row, [gates, ups, spare]| {
-        gate.load(row, 0, gates);
-        up.load(row, 0, ups);
+        let (gates, ups) = (gate.edit(row, gates), up.edit(row, ups));
         for ((gate, up), dy) in gates.iter_mut().zip(ups.iter_mut()).zip(dy.read(row, 0, spare)) {
             let open = sigmoid(*gate);
             (*gate, *up) = (dy * *up * open * (1.0 + *gate * (1.0 - open)), dy * *gate * open);
         }
-        gate.store(row, 0, gates, Write::Set);
-        up.store(row, 0, ups, Write::Set);
+        gate.save(row, gates);
+        up.save(row, ups);
     });
 }
 
 pub(super) fn cross_entropy(logits: View, labels: View, losses: View, scale: f32) {
     each_row!(logits, |row, [values]| {
-        logits.load(row, 0, values);
+        let values = logits.edit(row, values);
         let label = labels.index(row, 0);
         let (largest, picked) = (simd::max(values), values[label]);
         let sum = simd::exp_and_sum(values, largest);
         losses.store(row, 0, &[sum.ln() + (largest - picked)], Write::Set);
         simd::scale(values, scale / sum);
         values[label] -= scale;
-        logits.store(row, 0, values, Write::Set);
+        logits.save(row, values);
     });
 }
 

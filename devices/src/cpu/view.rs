@@ -96,6 +96,36 @@ impl<'a> View<'a> {
         spare
     }
 
+    /// A whole row to be written and then passed to [`View::save`]: the row itself if it is f32, and
+    /// otherwise `spare`.
+    #[inline(always)]
+    pub fn blank<'b>(self, row: usize, spare: &'b mut [f32]) -> &'b mut [f32]
+    where
+        'a: 'b,
+    {
+        if self.dtype == DType::F32 { self.slice(row, 0, self.cols) } else { spare }
+    }
+
+    /// As [`View::blank`], and it holds the row's values.
+    #[inline(always)]
+    pub fn edit<'b>(self, row: usize, spare: &'b mut [f32]) -> &'b mut [f32]
+    where
+        'a: 'b,
+    {
+        if self.dtype != DType::F32 {
+            self.load(row, 0, spare);
+        }
+        self.blank(row, spare)
+    }
+
+    /// Stores what [`View::blank`] or [`View::edit`] gave, unless it is in place already.
+    #[inline(always)]
+    pub fn save(self, row: usize, values: &[f32]) {
+        if self.dtype != DType::F32 {
+            self.store(row, 0, values, Write::Set);
+        }
+    }
+
     /// The matrix as f32: itself if it is that already, and otherwise a copy in `spare`.
     #[inline(always)]
     pub fn widened<'b>(self, spare: &'b mut [f32]) -> View<'b>

@@ -17,7 +17,7 @@ use crate::{DType, Write};
 /// Rows of the left factor that are fetched together: whole strips, and whole lines if transposed.
 const GROUP: usize = 48;
 /// The next block is fetched under this many last rows. Any sooner, and it would be evicted again.
-const LEAD: usize = 4 * GROUP;
+const LEAD: usize = 2 * GROUP;
 
 /// `out (+)= scale · a · b`, for a `b` that is no wider than a block.
 #[derive(Clone, Copy)]
