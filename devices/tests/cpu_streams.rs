@@ -60,7 +60,8 @@ fn a_throttled_link_serves_whole_copies_in_turn() {
 
 #[test]
 fn links_that_are_shared_are_slower_together() {
-    const RATE: f64 = 1e9;
+    // So slow that a busy machine's pauses do not part the copies.
+    const RATE: f64 = 2.5e8;
     let device = Cpu::open(Options { link_rate: Some(RATE), ..Options::default() }).unwrap();
     // Timed in turn, each of the four would have the whole link.
     let speeds = check::link_speeds_together(&[&device as &dyn Device; 4]).unwrap();

@@ -184,7 +184,7 @@ fn finetune_prints_the_plan_and_one_calibration_serves_both_and_changes_no_byte(
         Vec::from_iter(entries.map(|entry| fs::read(entry.unwrap().path()).unwrap()))
     };
     let first = kept();
-    assert!(plan.contains("from a short timing") && first.len() == 5, "{plan}");
+    assert!(plan.contains("from a short timing") && first.len() == 4, "{plan}");
 
     let stderr = exits(0, &mut calibrated(case.finetune(&settings), &case));
     let short = plan.lines().skip(1).take_while(|line| !line.contains("a step takes"));

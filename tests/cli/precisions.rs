@@ -50,7 +50,7 @@ fn write_rows(case: &Case, factor: u64) {
     let rows = (0..400).map(|row: u64| {
         let ids = (0..20 + row % 9).scan(row % 64, |id, at| {
             let draw = rpipe_devices::random::bits(row, at);
-            *id = (factor * *id + 1 + u64::from(draw % 4 == 0)) % 64;
+            *id = (factor * *id + 1 + u64::from(draw.is_multiple_of(4))) % 64;
             Some(*id)
         });
         format!("{}\n", json!({ "input_ids": Vec::from_iter(ids) }))

@@ -38,9 +38,8 @@ impl Blueprint {
             at_once(devices, |device| probe.time(device))
         })?;
         let (precision, room) = (self.model.precision(), self.device_bytes().min(MOST_MULTIPLIED));
-        let matrix = cached("matrix", (&names, precision, room.max(1).ilog2()), || {
-            at_once(devices, |device| speed::matrix_rate(device, precision, room))
-        })?;
+        // It plans nothing, and one that was taken on a busy machine would flatter a day of runs.
+        let matrix = at_once(devices, |device| speed::matrix_rate(device, precision, room))?;
         let (links, together) = cached("links", &names, || self.time_links(devices))?;
 
         let flops = probe.flops(self.hardware.workers[0].nominal.overhead_tokens);

@@ -127,7 +127,7 @@ impl Unit for Attention {
         let product = 2.0 * seen * self.output.inputs() as f64;
         let [attended, input] = self.wanted();
         let (first, second) = (self.qkv.flops(input, fast), self.output.flops(attended, fast));
-        // Going back, each of the two passes finds the scores again, and both take their gradient.
+        // Going back, a GPU finds the scores again in each of two passes, and both take their gradient.
         let [needed, repeated] =
             [4.0, 3.0].map(|times| if attended { times * product } else { 0.0 });
         Flops {

@@ -161,16 +161,28 @@ impl Linear {
         write: Write,
         x: Matrix,
     ) -> Result<()> {
-        self.weight.forward(ops, b.factors, y, write, x)?;
-        if let Some(bias) = self.bias {
-            ops.run(Op::AddBias { x: y, bias: ops.weight(bias) })?;
+        // The adapters' thin products are bound by memory, and the large one is not. So they go
+        // first, and it is the one that reads what is there.
+        let adapted: usize = self.adapters.iter().map(|adapter| adapter.outputs.len()).sum();
+        let thin_first = adapted == self.outputs();
+        if !thin_first {
+            self.weight.forward(ops, b.factors, y, write, x)?;
         }
         self.save(ops, b, x)?;
         for LowRank { up, outputs, ranks, .. } in &self.adapters {
             let (y, low) = (y.col_range(outputs.clone()), b.low.col_range(ranks.clone()));
-            ops.product(y, Add, self.scale, low, ops.weight(*up).t())?;
+            ops.product(
+                y,
+                if thin_first { write } else { Add },
+                self.scale,
+                low,
+                ops.weight(*up).t(),
+            )?;
         }
-        Ok(())
+        if thin_first {
+            self.weight.forward(ops, b.factors, y, Add, x)?;
+        }
+        self.bias.map_or(Ok(()), |bias| ops.run(Op::AddBias { x: y, bias: ops.weight(bias) }))
     }
 
     /// The part of the forward pass that the backward pass reads.
@@ -200,7 +212,7 @@ impl Linear {
         if let Some(bias) = self.bias.filter(|bias| bias.trained) {
             ops.run(Op::SumRows { out: ops.gradient(bias)?, x: dy })?;
         }
-        self.weight.backward(ops, b.factors, dx, dy, x)?;
+        let mut write = Set;
         for (ranks, masked) in self.inputs_of_a() {
             let d_low = b.d_low.col_range(ranks.clone());
             let x = self.masked(ops, masked, b.spare, x)?;
@@ -209,12 +221,13 @@ impl Linear {
             let down = ops.weight(self.down).row_range(ranks);
             if let Some(adapter) = masked {
                 ops.product(b.spare, Set, 1.0, d_low, down)?;
-                self.drop_out(ops, adapter, dx, Add, b.spare)?;
+                self.drop_out(ops, adapter, dx, write, b.spare)?;
             } else {
-                ops.product(dx, Add, 1.0, d_low, down)?;
+                ops.product(dx, write, 1.0, d_low, down)?;
             }
+            write = Add;
         }
-        Ok(())
+        self.weight.backward(ops, b.factors, dx.map(|dx| (dx, write)), dy, x)
     }
 
     /// The rows of `down` that share an input, and the adapter whose mask applies to it: all at

@@ -1,6 +1,6 @@
 //! The three products of a projection's own weights, in the model's precision.
 
-use rpipe_devices::Write::{Add, Set};
+use rpipe_devices::Write::Add;
 use rpipe_devices::fp8::{MULTIPLE, PEAKS};
 use rpipe_devices::{Carver, DType, Matrix, Op, Quantized, Region, Scaled, Sums, Write};
 
@@ -66,39 +66,32 @@ impl Projection {
         ops.run(Op::ScaledMatMul { out: y, a, b, write })
     }
 
-    /// Adds `dyᵀ·x` to the gradient if `W` is trained, and sets `dx = dy·W` if that is wanted.
+    /// Adds `dyᵀ·x` to the gradient if `W` is trained, and `dx (+)= dy·W` if that is wanted.
     pub fn backward(
         self,
         ops: &mut Ops,
         scratch: Region,
-        dx: Option<Matrix>,
+        dx: Option<(Matrix, Write)>,
         dy: Matrix,
         x: Matrix,
     ) -> Result<()> {
         let gradient = self.0.trained.then(|| ops.gradient(self.0)).transpose()?;
         if self.0.is_packed() {
-            return self.backward_in_8_bits(ops, scratch, [dx, gradient], dy, x);
+            return self.backward_in_8_bits(ops, scratch, (dx, gradient), dy, x);
         }
         if let Some(gradient) = gradient {
             ops.product(gradient, Add, 1.0, dy.t(), x)?;
         }
-        let Some(out) = dx else { return Ok(()) };
+        let Some((out, write)) = dx else { return Ok(()) };
         let (a, b) = (dy.into(), ops.weight(self.0).into());
-        ops.run(Op::MatMul {
-            out,
-            a,
-            b,
-            scale: 1.0,
-            write: Set,
-            sums: Sums::fastest(ops.precision),
-        })
+        ops.run(Op::MatMul { out, a, b, scale: 1.0, write, sums: Sums::fastest(ops.precision) })
     }
 
     fn backward_in_8_bits(
         self,
         ops: &mut Ops,
         scratch: Region,
-        [dx, gradient]: [Option<Matrix>; 2],
+        (dx, gradient): (Option<(Matrix, Write)>, Option<Matrix>),
         dy: Matrix,
         x: Matrix,
     ) -> Result<()> {
@@ -113,14 +106,14 @@ impl Projection {
             ops.run(Op::Quantize { out: room.x.holding(None, Some(b)), x, peaks })?;
             ops.run(Op::ScaledMatMul { out, a, b, write: Add })?;
         }
-        let Some((out, a)) = dx.zip(plain) else { return Ok(()) };
+        let Some(((out, write), a)) = dx.zip(plain) else { return Ok(()) };
         let b = room.weight.transposed();
         ops.run(Op::Unpack {
             out: room.weight.holding(None, Some(b)),
             runs: ops.runs(self.0),
             peaks,
         })?;
-        ops.run(Op::ScaledMatMul { out, a, b, write: Set })
+        ops.run(Op::ScaledMatMul { out, a, b, write })
     }
 
     fn factors(self, carver: &mut Carver, tokens: usize) -> Factors {

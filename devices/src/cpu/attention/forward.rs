@@ -1,0 +1,82 @@
+//! The forward pass: each thread takes a share of one head's queries.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{KEYS, Keys, Problem, Products, QUERIES, Row, SHARE, STRIDE, rows, tiles};
+use crate::Attention;
+use crate::Write::{Add, Set};
+use crate::cpu::pieces;
+use crate::cpu::simd::{self, vectorized, with_scratch};
+
+pub fn forward(attention: Attention) {
+    let problem = Problem::new(attention);
+    let shares: Vec<_> = (problem.heads(attention.bounds.into()).into_iter())
+        .flat_map(|head| pieces(head.queries(), SHARE).map(move |queries| (head, queries)))
+        .collect();
+    shares.into_par_iter().with_max_len(1).for_each(|(head, queries)| {
+        let (seen, turned) = (head.seen_by_any(&queries), problem.dim * STRIDE);
+        let held = Keys::room(&problem, seen.len());
+        let lengths = [held, QUERIES * problem.padded, turned, turned, KEYS * STRIDE];
+        with_scratch(lengths, |[rows, plain, q, out, scores]| {
+            let mut held = Keys { head, rows, held: 0..0, end: seen.end };
+            for queries in tiles(&queries) {
+                vectorized(
+                    #[inline(always)]
+                    || attend(&mut held, queries, [plain, q, out, scores]),
+                );
+            }
+        });
+    });
+}
+
+/// Writes `out` and `lse` for one tile of queries.
+#[inline(always)]
+fn attend(held: &mut Keys, queries: Range<usize>, [plain, q, out, scores]: [&mut [f32]; 4]) {
+    let (head, problem) = (held.head, held.head.problem);
+    let &Problem { dim, scale, .. } = problem;
+    let ahead = [head.lines(problem.out, queries.start), head.lines(problem.q, queries.end)];
+    let mut products = Products { queries: queries.len(), ahead };
+    head.load_queries(problem.q, &queries, plain, q);
+    out.fill(0.0);
+    // Finite, so that a query that sees none of a tile's keys gives them no weight.
+    let (mut largest, mut total) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
+    for keys in head.key_blocks(&queries, &(0..head.tokens)) {
+        let [k, v] = held.get(&keys);
+        products.run(scores, Set, scale, k, q);
+        head.mask(&queries, &keys, scores);
+        let mut fade = largest;
+        for scores in rows(scores, keys.len()) {
+            for (largest, &score) in largest.iter_mut().zip(&*scores) {
+                *largest = largest.max(score);
+            }
+        }
+        for query in 0..QUERIES {
+            fade[query] = simd::exp(fade[query] - largest[query]);
+            total[query] *= fade[query];
+        }
+        for scores in rows(scores, keys.len()) {
+            for query in 0..QUERIES {
+                scores[query] = simd::exp(scores[query] - largest[query]);
+                total[query] += scores[query];
+            }
+        }
+        scale_columns(out, dim, &fade);
+        products.run(out, Add, 1.0, v.t(), scores);
+    }
+    scale_columns(out, dim, &total.map(f32::recip));
+    head.store_queries(problem.out, &queries, out, plain);
+    for (query, (token, head)) in head.places(&queries).enumerate() {
+        problem.lse.store(head, token, &[largest[query] + total[query].ln()], Set);
+    }
+}
+
+#[inline(always)]
+fn scale_columns(tile: &mut [f32], count: usize, factors: &Row) {
+    for row in rows(tile, count) {
+        for (value, factor) in row.iter_mut().zip(factors) {
+            *value *= factor;
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Attention in tiles of keys by queries, with a running softmax.
+//!
+//! Vectors run along the queries, so the softmax needs no sum across a vector, and no product packs
+//! a factor. The query heads that share a key head are stacked, token by token. Tile borders count
+//! from the start of each example.
+
+mod backward;
+mod forward;
+
+use std::ops::Range;
+
+use super::matmul::{Factor, InCache};
+use super::pieces;
+use super::prefetch::Lines;
+use super::simd::LANES;
+use super::transpose::transpose;
+use super::view::View;
+use crate::Attention;
+use crate::Write::{self, Set};
+pub(super) use backward::backward;
+pub(super) use forward::forward;
+
+/// Columns of a tile.
+const QUERIES: usize = 64;
+/// Rows of a tile.
+const KEYS: usize = 96;
+/// From one row of a tile to the next: no power of two, as they are also read down the columns.
+const STRIDE: usize = QUERIES + LANES;
+/// The most elements of keys and values that a thread holds, and as many of their gradients' sums.
+const HELD: usize = 300 << 10;
+/// Queries in a thread's share, which reuse the keys that it holds.
+const SHARE: usize = 6 * QUERIES;
+
+/// One value for each query of a tile.
+type Row = [f32; QUERIES];
+
+struct Problem<'a> {
+    out: View<'a>,
+    lse: View<'a>,
+    q: View<'a>,
+    k: View<'a>,
+    v: View<'a>,
+    dim: usize,
+    /// `dim` in whole vectors: the stride of scratch that has a row for each query or key.
+    padded: usize,
+    /// Query heads for each key head.
+    group: usize,
+    window: usize,
+    scale: f32,
+}
+
+/// One example and one key head. Its keys and stacked queries count from 0.
+#[derive(Clone, Copy)]
+struct Head<'a> {
+    problem: &'a Problem<'a>,
+    first_token: usize,
+    tokens: usize,
+    index: usize,
+}
+
+impl Problem<'_> {
+    fn new(attention: Attention) -> Self {
+        let Attention { out, lse, q, k, v, head_dim: dim, window, .. } = attention;
+        let [out, lse, q, k, v] = [out, lse, q, k, v].map(View::from);
+        let (padded, group) = (dim.next_multiple_of(LANES), q.cols / k.cols);
+        let (window, scale) = (window.unwrap_or(usize::MAX), 1.0 / (dim as f32).sqrt());
+        Self { out, lse, q, k, v, dim, padded, group, window, scale }
+    }
+
+    fn heads(&self, bounds: View) -> Vec<Head<'_>> {
+        let (mut heads, mut start) = (Vec::new(), 0);
+        while start < self.q.rows {
+            let end = bounds.index(start, 1);
+            assert!(start < end && end <= self.q.rows, "an example's bounds are outside its batch");
+            let head =
+                |index| Head { problem: self, first_token: start, tokens: end - start, index };
+            heads.extend((0..self.k.cols / self.dim).map(head));
+            start = end;
+        }
+        heads
+    }
+}
+
+impl Head<'_> {
+    fn queries(self) -> usize {
+        self.tokens * self.problem.group
+    }
+
+    /// The token in the batch, and the query head, of each of `queries`.
+    #[inline(always)]
+    fn places(self, queries: &Range<usize>) -> impl Iterator<Item = (usize, usize)> {
+        let group = self.problem.group;
+        (queries.clone()).map(move |query| {
+            (self.first_token + query / group, self.index * group + query % group)
+        })
+    }
+
+    /// The keys that `query` sees.
+    #[inline(always)]
+    fn seen(self, query: usize) -> Range<usize> {
+        let end = query / self.problem.group + 1;
+        end.saturating_sub(self.problem.window)..end
+    }
+
+    /// The keys that any of `queries` sees.
+    fn seen_by_any(self, queries: &Range<usize>) -> Range<usize> {
+        self.seen(queries.start).start..self.seen(queries.end - 1).end
+    }
+
+    /// The rows of the tiles of `queries`, as far as they are in `keys`.
+    fn key_blocks(
+        self,
+        queries: &Range<usize>,
+        keys: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        let seen = self.seen_by_any(queries);
+        let (start, end) = (seen.start.max(keys.start), seen.end.min(keys.end));
+        (start / KEYS..end.div_ceil(KEYS))
+            .map(move |block| start.max(block * KEYS)..end.min((block + 1) * KEYS))
+            .filter(|keys| !keys.is_empty())
+    }
+
+    /// The part of `of` that holds the tile of queries from `first`, if there is one.
+    fn lines(self, of: View, first: usize) -> Lines {
+        let Problem { group, dim, .. } = *self.problem;
+        if first >= self.queries() {
+            return Lines::default();
+        }
+        let end = self.tokens.min((first + QUERIES).div_ceil(group));
+        let tokens = self.first_token + first / group..self.first_token + end;
+        Lines::of(of.part(tokens, self.index * group * dim..(self.index + 1) * group * dim))
+    }
+
+    /// Copies `queries` of `from` into the rows of `plain`, and into the columns of `turned`.
+    #[inline(always)]
+    fn load_queries(
+        self,
+        from: View,
+        queries: &Range<usize>,
+        plain: &mut [f32],
+        turned: &mut [f32],
+    ) {
+        let Problem { dim, padded, .. } = *self.problem;
+        if queries.len() < QUERIES || dim < padded {
+            plain.fill(0.0);
+        }
+        for ((token, head), row) in self.places(queries).zip(plain.chunks_exact_mut(padded)) {
+            from.load(token, head * dim, &mut row[..dim]);
+        }
+        transpose(turned, STRIDE, View::tile(plain, QUERIES, dim, padded));
+    }
+
+    /// Writes the columns of `turned` to `queries` of `to`.
+    #[inline(always)]
+    fn store_queries(
+        self,
+        to: View,
+        queries: &Range<usize>,
+        turned: &mut [f32],
+        spare: &mut [f32],
+    ) {
+        let Problem { dim, padded, .. } = *self.problem;
+        transpose(spare, padded, View::tile(turned, dim, QUERIES, STRIDE));
+        for ((token, head), row) in self.places(queries).zip(spare.chunks_exact(padded)) {
+            to.store(token, head * dim, &row[..dim], Set);
+        }
+    }
+
+    /// Sets to −∞ the scores of keys that a query does not see.
+    #[inline(always)]
+    fn mask(self, queries: &Range<usize>, keys: &Range<usize>, scores: &mut [f32]) {
+        let seen_by_all = self.seen(queries.end - 1).start..self.seen(queries.start).end;
+        let Problem { group, window, .. } = *self.problem;
+        let column = |token: usize| {
+            token.saturating_mul(group).clamp(queries.start, queries.end) - queries.start
+        };
+        for (key, scores) in keys.clone().zip(rows(scores, keys.len())) {
+            if !seen_by_all.contains(&key) {
+                let seeing = column(key) as u32..column(key.saturating_add(window)) as u32;
+                for (query, score) in (0..).zip(scores) {
+                    *score = if seeing.contains(&query) { *score } else { f32::NEG_INFINITY };
+                }
+            }
+        }
+    }
+}
+
+/// A head's keys and values in f32, side by side, where the batch's stride cannot crowd a cache set.
+struct Keys<'a> {
+    head: Head<'a>,
+    rows: &'a mut [f32],
+    held: Range<usize>,
+    /// The end of those that will be asked for.
+    end: usize,
+}
+
+impl<'a> Keys<'a> {
+    fn stride(problem: &Problem) -> usize {
+        2 * problem.padded + LANES
+    }
+
+    /// The scratch for `count` keys, or for as many as may be held.
+    fn room(problem: &Problem, count: usize) -> usize {
+        count.min(HELD / Self::stride(problem)).max(KEYS) * Self::stride(problem)
+    }
+
+    /// Loads them, and those that follow as far as there is room, unless they are held.
+    #[inline(always)]
+    fn get(&mut self, keys: &Range<usize>) -> [Factor<'_>; 2] {
+        let (head, stride) = (self.head, Self::stride(self.head.problem));
+        let &Problem { k, v, dim, padded, .. } = head.problem;
+        if keys.start < self.held.start || keys.end > self.held.end {
+            self.held = keys.start..self.end.min(keys.start + self.rows.len() / stride);
+            for (key, row) in self.held.clone().zip(self.rows.chunks_exact_mut(stride)) {
+                k.load(head.first_token + key, head.index * dim, &mut row[..dim]);
+                v.load(head.first_token + key, head.index * dim, &mut row[padded..][..dim]);
+            }
+        }
+        let rows = &mut self.rows[(keys.start - self.held.start) * stride..];
+        let both = View::tile(rows, keys.len(), padded + dim, stride);
+        [0, padded].map(|col| both.part(0..keys.len(), col..col + dim).into())
+    }
+}
+
+/// The columns of the tiles of `queries`, which start on a border.
+fn tiles(queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
+    let start = queries.start;
+    pieces(queries.len(), QUERIES).map(move |tile| start + tile.start..start + tile.end)
+}
+
+/// The first `count` rows of a tile.
+#[inline(always)]
+fn rows(tile: &mut [f32], count: usize) -> impl Iterator<Item = &mut Row> {
+    let rows = &mut tile.as_chunks_mut::<STRIDE>().0[..count];
+    rows.iter_mut().map(|row| row.first_chunk_mut().expect("a stride holds a row"))
+}
+
+/// Runs the products of one tile of queries, and fetches what comes next under them.
+struct Products<const N: usize> {
+    queries: usize,
+    ahead: [Lines; N],
+}
+
+impl<const N: usize> Products<N> {
+    /// `out (+)= scale · a · b`, where `out` and `b` have a column for each query.
+    fn run(&mut self, out: &mut [f32], write: Write, scale: f32, a: Factor, b: &[f32]) {
+        let out = View::tile(out, a.rows(), self.queries.next_multiple_of(LANES), STRIDE);
+        InCache { out, a, b, scale, write, ahead: &mut self.ahead }.run();
+    }
+}
