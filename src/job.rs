@@ -10,9 +10,9 @@ use rpipe_recipes::{Dataset, DeviceName, Train, Warning};
 
 use crate::error::{Error, Result};
 use crate::outlook::Outlook;
-use crate::site::Site;
+use crate::site::{self, Site};
 use crate::subject::Subject;
-use crate::workers::Workers;
+use crate::workers::{self, Workers};
 use crate::{Event, Example, Recipe};
 
 /// A model, its data, its workers, and the plan that fits them together.
@@ -25,6 +25,7 @@ pub struct Job {
     pub(crate) dataset: Dataset,
     pub(crate) start: Option<Adapter>,
     pub(crate) outlook: Outlook,
+    matrix_rate: Option<f64>,
 }
 
 impl Job {
@@ -45,8 +46,13 @@ impl Job {
         warn_of_endless_warmup(&recipe.train, dataset.steps(), &mut observer);
         let outline = dataset.outline();
         let blueprint = site.fit(&mut recipe, model, &outline)?;
+        let matrix_rate = if site::calibration_is_on()? {
+            Some(blueprint.time_products(&workers::open(&devices)?)?)
+        } else {
+            None
+        };
         let outlook = Outlook::new(recipe, blueprint, outline);
-        Ok(Self { folder, base, devices, dataset, start, outlook })
+        Ok(Self { folder, base, devices, dataset, start, outlook, matrix_rate })
     }
 
     /// Refuses a folder whose disk could not hold what [`crate::Trainer::save`] will write, beside
@@ -78,7 +84,7 @@ impl Job {
     /// A step's [`crate::StepReport::flops`], over its seconds and over this, is the share of that
     /// rate at which it trained.
     pub fn matrix_rate(&self) -> Option<f64> {
-        self.outlook.blueprint.matrix_rate()
+        self.matrix_rate
     }
 
     /// How many steps the recipe asks for.

@@ -73,7 +73,7 @@ impl Site {
                 recipe.hardware.devices = Devices::List(workers.names.clone());
                 let blueprint = Blueprint::new(model, hardware, shape, updates)?;
                 let folder = recipe.hardware.offload_dir.as_ref().unwrap_or(&recipe.output.dir);
-                if switch("RPIPE_CALIBRATION")?.unwrap_or(true) {
+                if calibration_is_on()? {
                     let rates = blueprint.calibrate(&workers::open(&workers.names)?, folder)?;
                     blueprint.with_rates(rates)
                 } else {
@@ -118,6 +118,10 @@ impl Site {
                 .collect(),
         }
     }
+}
+
+pub(crate) fn calibration_is_on() -> Result<bool> {
+    Ok(switch("RPIPE_CALIBRATION")?.unwrap_or(true))
 }
 
 /// Whether an environment variable is on, if it is set.
@@ -174,12 +178,5 @@ fn rates(machine: &MachineProfile, precision: Precision) -> Rates {
         Precision::F32 | Precision::Bf16 => 1.0,
     });
     let fast_effort = speedup.fold(f64::INFINITY, f64::min).recip();
-    Rates {
-        workers: workers.collect(),
-        effort: [[1.0; 2]; 3],
-        fast_effort,
-        matrix: None,
-        host,
-        are_timed: false,
-    }
+    Rates { workers: workers.collect(), effort: [[1.0; 2]; 3], fast_effort, host, are_timed: false }
 }

@@ -32,7 +32,8 @@ Tokens a second. A figure marked ~ is not a measurement, but the estimate of `rp
 4090s with {ram} of RAM. {others}
 
 RoundPipe's figures are its authors' (arXiv 2604.27085), on RTX 4090s in FP16 with FP16
-accumulation, which peaks at 330 TFLOP/s. rpipe's are in bf16, which peaks at 165.
+accumulation, which peaks at 330 TFLOP/s. rpipe's are in {precision}. bf16 peaks at 165, so for like
+with like, pass `--set train.precision=f16`.
 """
 
 
@@ -117,11 +118,11 @@ class Kit:
             rows.append([job, update, str(count), ours, f"{theirs:,}" if theirs else "", ratio])
         cards = ", ".join(gpu["name"] for gpu in self.gpus)
         others = f"The others were measured on: {cards}." if cards else "This machine has no GPU."
+        keys = {key.strip(): value for key, _, value in (s.partition("=") for s in self.settings)}
+        precision = keys.get("train.precision", "auto").strip("\"' ").replace("auto", "bf16")
+        notes = NOTES.format(ram=PUBLISHED_RAM, others=others, precision=precision)
         lines = [f"| {' | '.join(row)} |" for row in rows]
-        return (
-            "\n".join([*lines, NOTES.format(ram=PUBLISHED_RAM, others=others), *refusals]).rstrip()
-            + "\n"
-        )
+        return "\n".join([*lines, notes, *refusals]).rstrip() + "\n"
 
 
 def main() -> None:

@@ -57,8 +57,6 @@ pub struct Rates {
     pub effort: ByKind,
     /// What one in f16 sums or with 8-bit factors counts for, if `effort` does not cover that.
     pub fast_effort: f64,
-    /// Each worker's rate in a large matrix product, if that was measured.
-    pub matrix: Option<Vec<f64>>,
     /// The host's.
     pub host: HostRates,
     /// Whether they come from timings, and so may not choose the sizes of a micro-batch and a round.

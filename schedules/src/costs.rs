@@ -56,7 +56,16 @@ pub struct Block {
     /// Their optimizer state.
     pub state: usize,
     /// Frozen ones, as the checkpoint's files have them, if they can be read from there.
-    pub stored: Option<usize>,
+    pub stored: Option<Stored>,
+}
+
+/// A block of frozen weights in the checkpoint's files.
+#[derive(Clone, Copy, Debug)]
+pub struct Stored {
+    /// Its size there.
+    pub bytes: usize,
+    /// The bytes a second that a worker's lane can make of them: infinite if they need no converting.
+    pub conversion: f64,
 }
 
 impl Block {

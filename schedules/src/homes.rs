@@ -47,7 +47,7 @@ impl Layout {
     pub fn disk_bytes(&self, span: &Span) -> usize {
         match (span.buffer, self.costs.block.stored) {
             (Buffer::Disk(HostBuffer::Frozen { chunk }), Some(stored)) => {
-                self.extent(Kind::Frozen, chunk, stored).len()
+                self.extent(Kind::Frozen, chunk, stored.bytes).len()
             }
             _ => span.bytes.len(),
         }

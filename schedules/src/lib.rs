@@ -31,7 +31,7 @@ mod validate;
 mod window;
 
 pub use buffers::{Buffer, Chunk, DeviceBuffer, HostBuffer, Ring, Span};
-pub use costs::{Block, Costs, Embedding, Kind, Payload, UnitCost};
+pub use costs::{Block, Costs, Embedding, Kind, Payload, Stored, UnitCost};
 pub use dispatch::{Dispatcher, Prefetch};
 pub use layout::Layout;
 pub use machine::{Host, HostRates, Machine, Spill, Worker};

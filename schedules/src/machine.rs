@@ -1,7 +1,7 @@
 //! What the planner and the simulator are told about a machine.
 
-/// About what one core can copy or convert. A slower link or disk leaves it free part of the time.
-pub(crate) const CORE_BYTES_PER_SECOND: f64 = 4e9;
+/// About what one core can copy. A slower link or disk leaves it free part of the time.
+const CORE_BYTES_PER_SECOND: f64 = 4e9;
 
 /// Workers, and their host.
 #[derive(Clone, Debug)]

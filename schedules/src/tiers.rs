@@ -2,7 +2,7 @@
 //!
 //! Access is cyclic, so a cache that evicts would miss every time. A fixed part stays in RAM.
 
-use crate::{Block, Costs, Host, Kind, Ring, Spill};
+use crate::{Block, Costs, Host, Kind, Ring, Spill, Stored};
 
 /// Chunks are whole multiples of this many blocks.
 pub const CHUNK_GRAIN: usize = 16;
@@ -186,13 +186,15 @@ impl Stock {
     }
 
     /// Roughly the bytes that a step's passes read and write, and then those of its update. This
-    /// share of the frozen weights is `streamed`.
+    /// share of the frozen weights is `streamed`. Where converting those takes longer than reading
+    /// them, they count for the bytes that could be read meanwhile.
     pub fn traffic(
         &self,
         shares: &Shares,
         demand: Demand,
         (rounds, micro_batches): (usize, usize),
         streamed: f64,
+        read_rate: f64,
     ) -> [[f64; 2]; 2] {
         let [trained, sums, kept, state, frozen, _] =
             shares.classes.map(|(bytes, room)| (bytes - room) as f64);
@@ -200,8 +202,11 @@ impl Stock {
         let (rounds, kept) =
             (rounds as f64, kept * micro_batches as f64 / demand.kept_seats as f64);
         let cached = (1.0 - streamed) * self.frozen_bytes as f64;
-        let stored = self.block.stored.map_or(self.frozen_bytes, |stored| self.frozen * stored);
-        let frozen = (frozen - cached).max(0.0) * stored as f64 / self.frozen_bytes.max(1) as f64;
+        let cost = self.block.stored.map_or(1.0, |Stored { bytes, conversion }| {
+            let read = (self.frozen * bytes) as f64 / self.frozen_bytes.max(1) as f64;
+            read.max(read_rate / conversion / demand.workers as f64)
+        });
+        let frozen = (frozen - cached).max(0.0) * cost;
         let read = 2.0 * rounds * (trained + frozen) + (rounds - 1.0) * sums + kept;
         [[read, rounds * sums + kept], [trained + sums + state, trained + state]]
     }

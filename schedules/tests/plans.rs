@@ -5,7 +5,7 @@ use proptest::test_runner::RngSeed;
 use rpipe_schedules::{
     Action, Block, Cause, Class, Clipping, Costs, Dealing, Dispatcher, Embedding, Host, HostBuffer,
     HostRates, Invalid, Kind, Lane, Layout, Machine, Payload, Plan, Planner, Prefetch, Simulation,
-    Spill, StreamKind, Timing, TooSmall, UnitCost, UpdateMode, Updates, Validator, Worker,
+    Spill, Stored, StreamKind, Timing, TooSmall, UnitCost, UpdateMode, Updates, Validator, Worker,
     Workload,
 };
 
@@ -75,8 +75,14 @@ fn fitted(
     (spill, spare_ram): (Spill, usize),
     workload: Workload,
 ) -> (Layout, Machine) {
-    let block =
-        Block { weights: B, packed: B / 2, sum: 2 * B, sent: B, state: 5 * B, stored: Some(B) };
+    let block = Block {
+        weights: B,
+        packed: B / 2,
+        sum: 2 * B,
+        sent: B,
+        state: 5 * B,
+        stored: Some(Stored { bytes: B, conversion: 30.0 * B as f64 }),
+    };
     let costs = Costs { units, embedding, largest: payload(0), block };
     let machine = |vram: &dyn Fn(isize) -> usize, ram| {
         let [memory, optimizer, read, write] = [400, 200, 10, 5].map(|blocks| (blocks * B) as f64);

@@ -67,8 +67,20 @@ fn no_gpu_is_no_fault() {
 fn what_would_stop_training_gives_status_2() {
     assert_refused(&mut doctor(&StandIn::new().without_cublas(), &[]), "cuBLAS", "pip install");
     assert_refused(&mut doctor(&StandIn::new().wrong_kernel("swiglu"), &[]), "swiglu", "driver");
-    assert_refused(&mut doctor(&StandIn::new().wrong_kernel("rope_f16"), &[]), "rope", "driver");
     assert_refused(&mut doctor(&StandIn::new(), &["--compile", "4090"]), "4090", "sm_89");
+}
+
+#[test]
+fn a_fault_in_an_opt_in_precision_rules_out_only_that() {
+    let machine = StandIn::new().capability(8, 6).wrong_kernel("rope_f16");
+    let report = gpu_check(&machine, "", 1);
+    assert!(report.contains("WRONG in f16: ") && report.contains("the CPU in rope"), "{report}");
+    assert!(report.contains("FAILED: the doctor found a fault in f16"), "{report}");
+    assert!(report.contains("- rpipe, bf16: **") && report.contains("\n1 failed"), "{report}");
+    let case = Case::new("mistral");
+    let mut finetune = case.finetune(&["hardware.devices=auto", "train.precision=f16"]);
+    machine.apply(&mut finetune);
+    assert_refused(&mut finetune, "does not match the CPU in rope", "rpipe doctor");
 }
 
 #[test]

@@ -190,7 +190,10 @@ fn an_overflow_skips_the_step_lowers_the_scale_and_is_logged() {
             assert_eq!(line["loss"], lines[0]["loss"]);
         }
         assert_ne!(lines[skips + lag]["loss"], lines[0]["loss"]);
+        assert!(stderr.contains(" of 24 steps were skipped"), "{stderr}");
     }
+    let stderr = exits(1, &mut on(&machine, &case, &["train.precision=f16", "train.steps=3"]));
+    assert!(stderr.contains("has learnt nothing") && stderr.contains("\"bf16\""), "{stderr}");
 }
 
 #[test]
@@ -199,6 +202,9 @@ fn activations_beyond_f16_stop_the_run_with_the_cure() {
     scale(&case, "model.layers.0.post_attention_layernorm.weight", 1e4);
     let stderr = exits(1, &mut on(&StandIn::new(), &case, &["train.precision=f16"]));
     assert!(stderr.contains("step 5 is not finite") && stderr.contains("\"bf16\""), "{stderr}");
+    assert!(
+        stderr.contains("the loss of step 1 is not finite, so it was skipped\n  help: the model's")
+    );
     assert!(case.lines("run/metrics.jsonl").iter().all(|line| line["loss_scale"] == 256.0));
     exits(0, &mut on(&StandIn::new(), &case, &[]));
 }

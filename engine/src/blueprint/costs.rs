@@ -1,8 +1,10 @@
 //! A model as the planner sees it: arithmetic and bytes.
 
-use rpipe_devices::{ALIGN, DType, fp8};
+use rpipe_devices::{ALIGN, DType, Precision, fp8};
 use rpipe_offload::{BLOCK, GRAIN, SECTOR};
-use rpipe_schedules::{Block, CHUNK_GRAIN, Costs, Embedding, Kind, Payload, UnitCost};
+use rpipe_schedules::{Block, CHUNK_GRAIN, Costs, Embedding, Kind, Payload, Stored, UnitCost};
+
+use safetensors::Dtype;
 
 use super::StepShape;
 use crate::unit::Room;
@@ -69,8 +71,7 @@ pub(super) fn of(
         sum: BLOCK * DType::F32.size(),
         sent: BLOCK * sent_type(model).size(),
         state: hardware.format(model).state_bytes(BLOCK),
-        stored: (hardware.storage.frozen_in_files)
-            .then(|| BLOCK * model.config().stored_type.bitsize() / 8),
+        stored: hardware.storage.frozen_in_files.then(|| stored(model)),
     };
     Costs {
         units: units.collect(),
@@ -78,4 +79,18 @@ pub(super) fn of(
         largest: Payload { activation, batch, losses },
         block,
     }
+}
+
+/// The rates are about those of one Zen 5 core.
+fn stored(model: &Model) -> Stored {
+    let stored_type = model.config().stored_type;
+    let conversion = match (model.precision(), stored_type) {
+        (Precision::F32, Dtype::F32)
+        | (Precision::Bf16, Dtype::BF16)
+        | (Precision::F16, Dtype::F16) => f64::INFINITY,
+        (Precision::F32, _) => 4e9,
+        (Precision::Bf16 | Precision::F16, _) => 3e9,
+        (Precision::Fp8, _) => 1.4e9,
+    };
+    Stored { bytes: BLOCK * stored_type.bitsize() / 8, conversion }
 }

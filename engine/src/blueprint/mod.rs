@@ -119,13 +119,6 @@ impl Blueprint {
         self.shape.typical().iter().sum::<usize>() as f64 / forecast.step_seconds
     }
 
-    /// The floating-point operations a second of large products on all the workers that it uses, if
-    /// they were timed.
-    pub fn matrix_rate(&self) -> Option<f64> {
-        let rates = self.hardware.rates.as_ref()?.matrix.as_ref()?;
-        Some(self.layout.used_workers().into_iter().map(|worker| rates[worker]).sum())
-    }
-
     /// Bytes on the worker that has most.
     pub fn device_bytes(&self) -> u64 {
         device_bytes(&self.layout)

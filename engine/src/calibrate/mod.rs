@@ -24,8 +24,8 @@ const PATIENCE: Duration = Duration::from_millis(1500);
 const MOST_TURNS: usize = 50;
 /// Enough weights that their state is in no cache.
 const MOST_UPDATED: usize = 1 << 23;
-/// Enough bytes for the largest product that is timed.
-const MOST_MULTIPLIED: u64 = 1 << 28;
+/// The product that is timed takes no more memory than the job will, within these bounds.
+const MULTIPLIED: [u64; 2] = [16 << 20, 256 << 20];
 /// Workers whose rates are this close are taken to be equal, as the rest is noise.
 const NOISE: f64 = 1.1;
 
@@ -37,9 +37,6 @@ impl Blueprint {
         let seconds: Vec<ByKind> = cached("passes", (&names, probe.describe()), || {
             at_once(devices, |device| probe.time(device))
         })?;
-        let (precision, room) = (self.model.precision(), self.device_bytes().min(MOST_MULTIPLIED));
-        // It plans nothing, and one that was taken on a busy machine would flatter a day of runs.
-        let matrix = at_once(devices, |device| speed::matrix_rate(device, precision, room))?;
         let (links, together) = cached("links", &names, || self.time_links(devices))?;
 
         let flops = probe.flops(self.hardware.workers[0].nominal.overhead_tokens);
@@ -61,14 +58,18 @@ impl Blueprint {
         });
         let (optimizer, [read, write]) = (self.time_optimizer()?, self.time_disk(folder));
         let host = HostRates { memory: together.max(optimizer), optimizer, read, write };
-        Ok(Rates {
-            workers: workers.collect(),
-            effort,
-            fast_effort: 1.0,
-            matrix: Some(matrix),
-            host,
-            are_timed: true,
-        })
+        Ok(Rates { workers: workers.collect(), effort, fast_effort: 1.0, host, are_timed: true })
+    }
+
+    /// The floating-point operations a second of large products on all the workers that it uses.
+    /// `devices` are as for [`Blueprint::calibrate`].
+    ///
+    /// It is never kept: one that was taken on a busy machine would flatter a day of runs.
+    pub fn time_products(&self, devices: &[Arc<dyn Device>]) -> Result<f64> {
+        let room = self.device_bytes().clamp(MULTIPLIED[0], MULTIPLIED[1]);
+        let rates =
+            at_once(devices, |device| speed::matrix_rate(device, self.model.precision(), room))?;
+        Ok(self.layout.used_workers().into_iter().map(|worker| rates[worker]).sum())
     }
 
     /// Each link's rate alone, and what all can take from the host's memory together.

@@ -65,7 +65,6 @@ fn describe(job: &mut Job, workers: &[(f64, f64)], memory: u64, link_bytes_per_s
         workers,
         effort: [[1.0; 2]; 3],
         fast_effort: 1.0,
-        matrix: None,
         host: HostRates::INSTANT,
         are_timed: false,
     });

@@ -79,7 +79,7 @@ impl Planner<'_> {
         let rates = self.machine.host.rates;
         let (rounds, demand) = (micros.div_ceil(candidate.round_size), self.demand(candidate));
         let streamed = candidate.streamed.iter().copied().fold(0.0, f64::max);
-        let traffic = self.stock.traffic(shares, demand, (rounds, micros), streamed);
+        let traffic = self.stock.traffic(shares, demand, (rounds, micros), streamed, rates.read);
         let [passes, update] =
             traffic.map(|[read, written]| read / rates.read + WEAR * written / rates.write);
         DiskSeconds { passes, update }

@@ -9,9 +9,9 @@ mod events;
 mod forecast;
 mod layers;
 
-use crate::machine::CORE_BYTES_PER_SECOND;
 use crate::{
-    Action, Clipping, Dispatcher, Lane, Layout, Machine, Payload, Prefetch, Task, Timed, Timeline,
+    Action, Buffer, Clipping, Dispatcher, HostBuffer, Lane, Layout, Machine, Payload, Prefetch,
+    Task, Timed, Timeline,
 };
 pub use baselines::Baseline;
 use events::{Price, World};
@@ -79,8 +79,12 @@ impl Simulation<'_> {
             }
             (_, Action::Copy { from, to }) if from.on_disk() => {
                 let widening = to.bytes.len() as f64 / self.layout.disk_bytes(from) as f64;
-                // Weights that are stored in another type are converted as they are read.
-                let most = if widening == 1.0 { f64::INFINITY } else { CORE_BYTES_PER_SECOND };
+                let is_frozen = matches!(from.buffer, Buffer::Disk(HostBuffer::Frozen { .. }));
+                let most = costs
+                    .block
+                    .stored
+                    .filter(|_| is_frozen)
+                    .map_or(f64::INFINITY, |it| it.conversion);
                 moving(to.bytes.len(), most.min(widening * host.rates.read))
             }
             (_, Action::Copy { to, .. }) => moving(to.bytes.len(), host.rates.write),

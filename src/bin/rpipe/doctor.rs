@@ -59,6 +59,8 @@ struct OptIn {
     precision: String,
     /// Why the card cannot train in it.
     problem: Option<String>,
+    /// Whether that is a failed check, rather than something that it lacks.
+    faulty: bool,
     operations: Vec<OpCheck>,
 }
 
@@ -139,19 +141,30 @@ impl Card {
         self.operations = check::operations(&device, Precision::Bf16)?;
         self.link = Some(check::link_speeds(&device)?);
         device.judge(Precision::Bf16, &self.operations)?;
-        let mut usable = vec![Precision::Bf16];
+        self.time(Precision::Bf16, speeds)?;
+        // A fault in one of these leaves the card as usable as it was.
         for precision in [Precision::F16, Precision::Fp8] {
-            let problem = device
-                .supports(&Needs { precision, head_dim: 128 })
-                .err()
-                .map(|refusal| refusal.to_string());
-            let operations =
-                if problem.is_none() { check::operations(&device, precision)? } else { Vec::new() };
-            let verdict = problem.is_none().then(|| device.judge(precision, &operations));
-            self.precisions.push(OptIn { precision: precision.to_string(), problem, operations });
-            usable.extend(verdict.transpose()?.map(|()| precision));
+            let mut operations = Vec::new();
+            let supported = device.supports(&Needs { precision, head_dim: 128 });
+            let tested = supported.clone().and_then(|()| {
+                operations = check::operations(&device, precision)?;
+                device.judge(precision, &operations)?;
+                self.time(precision, speeds)
+            });
+            let (faulty, problem) =
+                (supported.is_ok() && tested.is_err(), tested.err().map(|it| it.to_string()));
+            self.precisions.push(OptIn {
+                precision: precision.to_string(),
+                problem,
+                faulty,
+                operations,
+            });
         }
-        for precision in usable.into_iter().filter(|_| speeds == Speeds::Timed) {
+        Ok(())
+    }
+
+    fn time(&mut self, precision: Precision, speeds: Speeds) -> std::result::Result<(), Error> {
+        if speeds == Speeds::Timed {
             self.speeds.push(speed::roofline(&Cuda::open(self.gpu.ordinal)?, precision)?);
         }
         Ok(())
@@ -221,14 +234,10 @@ impl fmt::Display for Card {
             writeln!(f, "        {label}: {up:.1} GB/s up, {down:.1} GB/s down{note}")?;
         }
         self.operations.iter().try_for_each(|check| show_check(f, check))?;
-        for OptIn { precision, problem, operations } in &self.precisions {
-            let right = operations.iter().filter(|check| check.passed()).count();
-            let summary = format!("{right} of {} operations are right", operations.len());
-            writeln!(f, "        in {precision}: {}", problem.as_ref().unwrap_or(&summary))?;
-            operations
-                .iter()
-                .filter(|check| !check.passed())
-                .try_for_each(|check| show_check(f, check))?;
+        for OptIn { precision, problem, faulty, operations } in &self.precisions {
+            let right = format!("all {} operations are right", operations.len());
+            let verdict = if *faulty { "WRONG " } else { "" };
+            writeln!(f, "        {verdict}in {precision}: {}", problem.as_ref().unwrap_or(&right))?;
         }
         self.speeds.iter().try_for_each(|roofline| show_speeds(f, roofline))
     }

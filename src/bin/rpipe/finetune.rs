@@ -5,7 +5,7 @@ use std::time::Instant;
 use rpipe::{Job, Recipe, StepHandle, Trainer};
 
 use crate::failure::{Failure, Result, answer, tell};
-use crate::progress::{Preparing, Training};
+use crate::progress::{BEYOND_F16, Preparing, Training};
 use crate::run_folder::{EarlierRun, RunFolder};
 
 pub fn run(recipe: &Recipe, earlier: EarlierRun) -> Result<()> {
@@ -37,19 +37,25 @@ pub fn run(recipe: &Recipe, earlier: EarlierRun) -> Result<()> {
         running.replace((step, handle)).map(&mut log).transpose()?;
     }
     let last = running.map(log).transpose()?;
-    progress.finish();
+    let updates = progress.finish();
 
     let result = folder.save(&mut trainer)?;
     trainer.poll_events(|event| preparing.show(event));
     let trace = trainer.trace()?;
     tell(&trace.to_string());
     folder.write_trace(&trace)?;
+    let in_f16 = last.is_some_and(|report| report.loss_scale.is_some());
+    let (result, cure) =
+        (result.display(), if in_f16 { BEYOND_F16 } else { "lower train.learning_rate" });
     if last.is_some_and(|report| !report.loss.is_finite()) {
         return Err(Failure::running(format!(
-            "the last step's loss is not finite, so the result in {} has probably diverged; lower \
-             train.learning_rate",
-            result.display()
+            "the last step's loss is not finite, so the result in {result} has probably diverged; {cure}"
         )));
     }
-    answer(&result.display().to_string())
+    if updates == 0 {
+        return Err(Failure::running(format!(
+            "every step was skipped, so the result in {result} has learnt nothing; {cure}"
+        )));
+    }
+    answer(&result.to_string())
 }

@@ -7,6 +7,9 @@ use rpipe::{Event, StepReport};
 
 use crate::failure::{message, tell};
 
+/// The cure for a loss that is not finite in f16.
+pub const BEYOND_F16: &str = "the model's values may pass f16's limit of 65504, so set train.precision = \"bf16\", or lower train.learning_rate";
+
 /// A bar that is hidden unless stderr is a terminal.
 fn bar(length: u64, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
@@ -55,6 +58,7 @@ impl Preparing {
 pub struct Training {
     bar: ProgressBar,
     steps: u64,
+    skipped: u64,
     tokens: usize,
     flops: f64,
     matrix_rate: Option<f64>,
@@ -69,6 +73,7 @@ impl Training {
         Self {
             bar,
             steps,
+            skipped: 0,
             tokens: 0,
             flops: 0.0,
             matrix_rate,
@@ -83,6 +88,7 @@ impl Training {
         self.seconds += seconds;
         self.first_and_last_loss.get_or_insert([report.loss; 2])[1] = report.loss;
         if report.skipped {
+            self.skipped += 1;
             let (problem, help) = match report.loss_scale {
                 Some(scale) if report.loss.is_finite() => (
                     format!(
@@ -90,7 +96,11 @@ impl Training {
                     ),
                     "later steps take a lower scale; if this happens often, use bf16",
                 ),
-                _ => (
+                Some(_) => (
+                    format!("the loss of step {step} is not finite, so it was skipped"),
+                    BEYOND_F16,
+                ),
+                None => (
                     format!("the gradient of step {step} is not finite, so it was skipped"),
                     "if this happens often, lower train.learning_rate",
                 ),
@@ -106,11 +116,15 @@ impl Training {
         self.bar.set_position(step);
     }
 
-    pub fn finish(self) {
+    /// Says how many steps changed the weights.
+    pub fn finish(self) -> u64 {
         self.bar.finish_and_clear();
         if let Some([first, last]) = self.first_and_last_loss {
             let (time, rate) = (clock(self.seconds), self.rate());
             tell(&format!("done in {time} at {rate:.0} tokens/s; loss {first:.4} to {last:.4}"));
+        }
+        if self.skipped > 0 {
+            tell(&format!("{} of {} steps were skipped", self.skipped, self.steps));
         }
         if let Some(rate) = self.matrix_rate {
             let own = self.flops / self.seconds;
@@ -119,6 +133,7 @@ impl Training {
                 "the model's arithmetic ran at {own}, {share:.0}% of the measured matrix rate of {rate}"
             ));
         }
+        self.steps - self.skipped
     }
 
     fn rate(&self) -> f64 {
