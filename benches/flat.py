@@ -2,12 +2,11 @@
 
 A small model trains on random rows, whole and then streamed, so that the engine's own work for each
 step and each micro-batch is a large share of the time. The runs take turns, and each one's best
-counts.
+counts, as the machine's speed drifts.
 """
 
 import argparse
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -25,13 +24,13 @@ CONFIG = {
 }
 JOBS = {"LoRA, whole": ("lora", "1GiB"), "full, streamed": ("full", "24MiB")}
 STEPS, ROWS = 20, 4
-SIZES = {"steps": (10 * STEPS, ROWS), "batch": (STEPS, 10 * ROWS), "base": (STEPS, ROWS)}
-TURNS = 2
+SIZES = {"steps": (10 * STEPS, ROWS), "batch": (6, 10 * ROWS), "base": (STEPS, ROWS)}
+TURNS = 6
 SLOWER, LARGER = 1.1, 1.02
 
 
 def train(binary: Path, folder: Path, job: str, size: str) -> tuple[float, float]:
-    """The median seconds a token of the last ten steps, and the peak memory."""
+    """The seconds a token over the last ten small steps or the last large one, and the peak memory."""
     (method, vram), (steps, rows) = JOBS[job], SIZES[size]
     recipe = f"""
         model = {{ path = ".", weights = "random" }}
@@ -40,7 +39,9 @@ def train(binary: Path, folder: Path, job: str, size: str) -> tuple[float, float
         hardware = {{ vram = "{vram}", micro_batch_tokens = 128, round_size = {ROWS} }}
     """
     lines, peak = finetune(binary, folder, recipe)
-    return statistics.median(line["seconds"] / line["tokens"] for line in lines[-10:]), peak
+    # The very last step has no other queued behind it.
+    last = lines[-1 - 10 * ROWS // rows : -1]
+    return sum(line["seconds"] for line in last) / sum(line["tokens"] for line in last), peak
 
 
 def is_flat(binary: Path, folder: Path, job: str) -> bool:
