@@ -41,13 +41,18 @@ impl Blueprint {
         let rough = |it: &Self| it.shape.typical().iter().sum::<usize>() as f64 / it.layout.score;
         let planned = |change| self.changed(change, chosen[1]).map(|changed| (change, changed));
         let planned: Vec<_> = changes.into_par_iter().flatten().filter_map(planned).collect();
-        // Simulating takes longer than planning, so only those that are near the best are simulated.
+        // Simulating takes longer than planning, so only those that are near the best are simulated,
+        // and only if they are not huge.
         let bar = planned
             .iter()
             .map(|(_, it)| rough(it) / NEAR)
             .fold(rough(self) * WORTHWHILE.sqrt(), f64::max);
         let gain = |(change, changed): (Change, Self)| {
-            let gain = changed.tokens_per_second(&changed.forecast(Prefetch::On)) / speed;
+            let gain = if changed.layout.is_slow_to_simulate() {
+                rough(&changed) / rough(self)
+            } else {
+                changed.tokens_per_second(&changed.forecast(Prefetch::On)) / speed
+            };
             match change {
                 Change::Sizes(..) => {
                     (Change::Sizes(changed.micro_batch_tokens, changed.layout.round_size), gain)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use super::Simulation;
-use crate::{Cause, Timeline, UpdateMode, Workload};
+use crate::{Cause, Layout, Timeline, UpdateMode, Workload};
 
 /// About the most tasks that a simulated step has for its micro-batches, and again for its chunks.
 const MOST_TASKS: usize = 10_000;
@@ -29,6 +29,14 @@ pub struct Forecast {
     pub steps: Range<u64>,
     /// How many micro-batches each of those has: a typical step's, unless that would take too long.
     pub micro_batches: usize,
+}
+
+impl Layout {
+    /// Whether even the fewest rounds that a forecast plays have far more tasks than it aims for.
+    pub fn is_slow_to_simulate(&self) -> bool {
+        let rounds = self.partition.abreast().max(2);
+        TASKS_EACH * self.partition.turns() * self.round_size * rounds > 2 * MOST_TASKS
+    }
 }
 
 impl Simulation<'_> {
