@@ -30,7 +30,7 @@ SLOWER, LARGER = 1.1, 1.02
 
 
 def train(binary: Path, folder: Path, job: str, size: str) -> tuple[float, float]:
-    """The seconds a token over the last ten small steps or the last large one, and the peak memory."""
+    """Seconds a token over the last ten small steps or one large one, and the peak memory."""
     (method, vram), (steps, rows) = JOBS[job], SIZES[size]
     recipe = f"""
         model = {{ path = ".", weights = "random" }}
