@@ -38,6 +38,7 @@ pub use checkpoint::{Checkpoint, Weights};
 pub use error::{Error, Result, human_budget, human_bytes};
 pub use hardware::{ByKind, Hardware, Placement, Rates, Storage, Worker, WorkerRates};
 pub use lora::{Lora, Method, Targets};
+pub use loss_scale::BEYOND_F16;
 pub use model::{Model, ModelConfig};
 pub use rpipe_devices::Precision;
 pub use rpipe_offload::{AdamW, DiskOptions, Moments, Notice};

@@ -7,6 +7,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::{Error, Result};
 
+/// The cure for what no scale mends.
+pub const BEYOND_F16: &str = "the model's values may pass f16's limit of 65504, so set \
+                              train.precision = \"bf16\", or lower train.learning_rate";
+
 const FIRST: f32 = 256.0;
 /// A logit's gradient is at most the scale, so this one still fits f16.
 const LARGEST: f32 = 32768.0;

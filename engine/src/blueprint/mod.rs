@@ -12,8 +12,7 @@ use std::sync::Arc;
 use rpipe_devices::DType;
 use rpipe_offload::{Format, Home};
 use rpipe_schedules::{
-    Clipping, Forecast, HostBuffer, Layout, Planner, Prefetch, Simulation, Span, TooSmall, Updates,
-    Workload,
+    Forecast, HostBuffer, Layout, Planner, Prefetch, Simulation, Span, TooSmall, Updates, Workload,
 };
 
 use crate::{Error, Hardware, Model, Rates, Result, batch};
@@ -167,9 +166,7 @@ impl Blueprint {
 impl Wanted<'_> {
     fn fit(self, hardware: &Hardware) -> std::result::Result<Fit, TooSmall> {
         let (Self { model, shape, updates }, machine) = (self, hardware.machine());
-        // Any gradient may overflow, and the step must then change nothing.
-        let clipping = if model.scales_loss() { Clipping::Global } else { updates.clipping };
-        let updates = Updates { clipping, ..updates };
+        let updates = Updates { clipping: model.clipping(updates.clipping), ..updates };
         let (rows, ample) = (shape.typical(), hardware.workers[0].nominal.ample_tokens);
         let halvings = std::iter::successors(Some(ample), |tokens| Some(tokens / 2));
         let sizes = hardware.micro_batch_tokens.map_or_else(

@@ -14,7 +14,7 @@ use crate::batch::MicroBatch;
 use crate::state::State;
 use crate::step::Step;
 use crate::trace::Moment;
-use crate::{Error, Result};
+use crate::{BEYOND_F16, Error, Result};
 
 /// One bad batch can be skipped. This many in a row mean that the run has diverged.
 const MOST_FAILURES: u32 = 5;
@@ -69,9 +69,9 @@ impl HostRunner {
     }
 
     fn judge(&mut self, step: &Step) -> Result<()> {
-        let (state, overflowed) =
-            (&*self.state, !step.totals().squares.iter().sum::<f64>().is_finite());
+        let state = &*self.state;
         step.totals().loss_scale = state.loss_scale(step)?;
+        let overflowed = !step.norm().is_finite();
         // No scale can mend a forward pass.
         let in_backward = overflowed && step.totals().loss.is_finite();
         let settled = state.scales.as_ref().map(|scales| scales.settle(step.index, in_backward));
@@ -229,7 +229,7 @@ fn embed_backward(
 
 fn diverged(state: &State, step: &Step, detail: &str) -> Error {
     let cure = if state.scales.is_some() {
-        "the model's values may pass f16's limit of 65504, so set train.precision = \"bf16\", or lower train.learning_rate"
+        BEYOND_F16
     } else {
         "lower train.learning_rate, keep train.max_grad_norm above 0, and check the model's weights"
     };

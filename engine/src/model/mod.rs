@@ -12,7 +12,7 @@ mod rope;
 use std::collections::BTreeSet;
 
 use rpipe_devices::{DType, Needs, Precision, fp8};
-use rpipe_schedules::Kind;
+use rpipe_schedules::{Clipping, Kind};
 
 use crate::tensors::{Tensor, Tensors};
 use crate::unit::{Below, Flops, Unit, UnitWeights};
@@ -129,6 +129,12 @@ impl Model {
     /// Whether its gradients have so little range that the loss must be scaled.
     pub(crate) fn scales_loss(&self) -> bool {
         self.precision == Precision::F16
+    }
+
+    /// When its updates can start, if the user asks for `wanted`. Under loss scaling any gradient may
+    /// overflow, and the step must then change nothing.
+    pub(crate) fn clipping(&self, wanted: Clipping) -> Clipping {
+        if self.scales_loss() { Clipping::Global } else { wanted }
     }
 
     /// What a device must be able to do, to run it.

@@ -85,7 +85,7 @@ impl State {
 
     /// Whether updates wait for the whole gradient's norm: to clip it, or to see that it is finite.
     pub fn clipping(&self) -> Clipping {
-        self.scales.as_ref().map_or(Clipping::to(self.settings.max_grad_norm), |_| Clipping::Global)
+        self.blueprint.model.clipping(Clipping::to(self.settings.max_grad_norm))
     }
 
     pub fn loss_scale(&self, step: &Step) -> Result<Option<f32>> {

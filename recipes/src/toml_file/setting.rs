@@ -132,21 +132,8 @@ impl Setting {
     }
 
     pub fn choice<T: Choice>(&self) -> Result<T> {
-        self.choice_except(&[])
-    }
-
-    /// One of `T`'s words. `unbuilt` are the format's other words for this key.
-    pub fn choice_except<T: Choice>(&self, unbuilt: &[&str]) -> Result<T> {
-        let word = self.value.as_str().unwrap_or_default();
-        T::from_word(word).ok_or_else(|| {
-            let wanted = format!("\"{}\"", T::words().join("\" or \""));
-            if unbuilt.contains(&word) {
-                let help = format!("set {} to {wanted}", self.key);
-                self.error("is not supported by this version of rpipe", help)
-            } else {
-                self.expected(&wanted)
-            }
-        })
+        T::from_word(self.value.as_str().unwrap_or_default())
+            .ok_or_else(|| self.expected(&format!("\"{}\"", T::words().join("\" or \""))))
     }
 }
 

@@ -3,9 +3,10 @@
 use std::time::Instant;
 
 use rpipe::{Job, Recipe, StepHandle, Trainer};
+use rpipe_engine::BEYOND_F16;
 
 use crate::failure::{Failure, Result, answer, tell};
-use crate::progress::{BEYOND_F16, Preparing, Training};
+use crate::progress::{Preparing, Training};
 use crate::run_folder::{EarlierRun, RunFolder};
 
 pub fn run(recipe: &Recipe, earlier: EarlierRun) -> Result<()> {

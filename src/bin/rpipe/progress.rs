@@ -4,11 +4,9 @@ use std::time::Duration;
 
 use indicatif::{FormattedDuration, HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use rpipe::{Event, StepReport};
+use rpipe_engine::BEYOND_F16;
 
 use crate::failure::{message, tell};
-
-/// The cure for a loss that is not finite in f16.
-pub const BEYOND_F16: &str = "the model's values may pass f16's limit of 65504, so set train.precision = \"bf16\", or lower train.learning_rate";
 
 /// A bar that is hidden unless stderr is a terminal.
 fn bar(length: u64, template: &str) -> ProgressBar {
