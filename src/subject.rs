@@ -28,6 +28,7 @@ impl Subject {
         if let Some(commit) = folder.commit() {
             recipe.model.revision = commit.into();
         }
+        recipe.model.template_date = Some(recipe.model.template_date());
         let config = ModelConfig::read(folder.path())?;
         let limits = Limits { vocab_size: config.vocabulary, context_length: config.context };
         let start = recipe.lora.from.as_deref().map(Adapter::open).transpose()?;

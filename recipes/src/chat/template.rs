@@ -86,7 +86,7 @@ impl Template {
                 "set model.chat_template to a file with a corrected template",
             )
         };
-        let mut env = python::environment(model.template_date).map_err(invalid)?;
+        let mut env = python::environment(model.template_date()).map_err(invalid)?;
         // Jinja reads every line ending as \n.
         let source = without_generation_tags(&source.replace("\r\n", "\n"));
         env.add_template_owned("template", source).map_err(invalid)?;

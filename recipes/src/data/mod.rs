@@ -131,6 +131,18 @@ impl Dataset {
         &self.examples
     }
 
+    /// The 128-bit XXH3 of each example in turn: its length, its tokens, and its labels with
+    /// `u32::MAX` for none, all as little-endian `u32`. Checkpoints store it, so it may not change.
+    pub fn digest(&self) -> u128 {
+        let mut digest = xxhash_rust::xxh3::Xxh3::new();
+        for Example { input_ids, labels } in &self.examples {
+            let labels = labels.iter().map(|label| label.unwrap_or(u32::MAX));
+            let words = [input_ids.len() as u32].into_iter().chain(input_ids.clone()).chain(labels);
+            digest.update(&words.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
+        }
+        digest.digest128()
+    }
+
     /// What became of the rows.
     pub fn counts(&self) -> Counts {
         self.counts

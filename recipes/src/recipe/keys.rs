@@ -19,7 +19,7 @@ const BUILT: &[&str] = &[
     "train.optimizer_state", "train.seed",
     "hardware.devices", "hardware.vram", "hardware.ram", "hardware.offload_dir",
     "hardware.placement", "hardware.micro_batch_tokens", "hardware.round_size",
-    "output.dir",
+    "output.dir", "output.save_every", "output.keep_checkpoints",
 ];
 
 /// Keys of the format whose feature is not built, each with the value that asks for nothing, if any.
@@ -30,8 +30,6 @@ const UNBUILT: &[(&str, Option<&str>)] = &[
     ("data.eval_share", None),
     ("lora.train_modules", Some("[]")),
     ("train.eval_every", None),
-    ("output.save_every", None),
-    ("output.keep_checkpoints", None),
 ];
 
 /// Our key, and its names in TRL, PEFT, Axolotl, LLaMA-Factory and Unsloth.

@@ -1,8 +1,10 @@
 //! The recipe as checked types. `settings` gathers the raw keys, `keys` refuses the wrong ones,
-//! `resolve` checks their values, and `write` turns the result back into TOML.
+//! `resolve` checks their values, and `write` turns the result back into TOML. `resume` holds it
+//! against the recipe that a run began with.
 
 mod keys;
 mod resolve;
+mod resume;
 mod settings;
 mod values;
 mod write;
@@ -56,9 +58,16 @@ pub struct Model {
     /// Extra variables for the template.
     pub template_args: toml::Table,
     /// The day that the template sees as today. It is part of the recipe so that a rerun keeps it.
-    pub template_date: jiff::civil::Date,
+    pub template_date: Option<jiff::civil::Date>,
     /// Where the frozen weights come from.
     pub weights: Weights,
+}
+
+impl Model {
+    /// The template's date, or its default.
+    pub fn template_date(&self) -> jiff::civil::Date {
+        self.template_date.unwrap_or_else(|| jiff::ZonedDateTime::now().date())
+    }
 }
 
 /// The `[data]` section.
@@ -172,4 +181,8 @@ pub struct Hardware {
 pub struct Output {
     /// The run's folder.
     pub dir: PathBuf,
+    /// How often a checkpoint is saved.
+    pub save_every: SaveEvery,
+    /// How many of the newest checkpoints stay.
+    pub keep_checkpoints: usize,
 }

@@ -15,15 +15,13 @@ const COUNT: RangeInclusive<i64> = 1..=1_000_000_000;
 const RESERVED_ARGS: [&str; 2] = ["messages", "add_generation_prompt"];
 
 pub(super) fn recipe(settings: &Settings) -> Result<Recipe> {
-    let name = settings.file.file_stem().unwrap_or_default();
-    let default_dir = settings.working_folder.join("runs").join(name);
     Ok(Recipe {
         model: model(settings)?,
         data: data(settings)?,
         lora: lora(settings)?,
         train: train(settings)?,
         hardware: hardware(settings)?,
-        output: Output { dir: settings.or("output.dir", default_dir, Setting::path)? },
+        output: output(settings)?,
     })
 }
 
@@ -47,11 +45,10 @@ fn model(settings: &Settings) -> Result<Model> {
             None => Ok(args.clone()),
         }
     })?;
-    let template_date =
-        settings.or("model.template_date", jiff::ZonedDateTime::now().date(), |s| {
-            let text = s.value.as_str().map_or_else(|| s.value.to_string(), String::from);
-            text.parse().map_err(|_| s.expected("a date such as \"2025-01-31\""))
-        })?;
+    let template_date = settings.optional("model.template_date", |s| {
+        let text = s.value.as_str().map_or_else(|| s.value.to_string(), String::from);
+        text.parse().map_err(|_| s.expected("a date such as \"2025-01-31\""))
+    })?;
     let weights = settings.or("model.weights", Weights::Checkpoint, Setting::choice)?;
     Ok(Model { path, revision, chat_template, template_args, template_date, weights })
 }
@@ -225,6 +222,20 @@ fn hardware(settings: &Settings) -> Result<Hardware> {
         placement,
         micro_batch_tokens: settings.optional("hardware.micro_batch_tokens", |s| s.whole(COUNT))?,
         round_size: settings.optional("hardware.round_size", |s| s.whole(COUNT))?,
+    })
+}
+
+fn output(settings: &Settings) -> Result<Output> {
+    let name = settings.file.file_stem().unwrap_or_default();
+    let default_dir = settings.working_folder.join("runs").join(name);
+    Ok(Output {
+        dir: settings.or("output.dir", default_dir, Setting::path)?,
+        save_every: settings.or("output.save_every", SaveEvery::Seconds(30 * 60), |s| {
+            let Some(text) = s.value.as_str() else { return s.whole(COUNT).map(SaveEvery::Steps) };
+            let wanted = r#"a number of steps, a time such as "90s", "30m" or "2h", or "never""#;
+            SaveEvery::from_words(text).ok_or_else(|| s.expected(wanted))
+        })?,
+        keep_checkpoints: settings.or("output.keep_checkpoints", 2, |s| s.whole(COUNT))?,
     })
 }
 

@@ -211,6 +211,47 @@ pub enum Warmup {
     Steps(u64),
 }
 
+/// `output.save_every`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SaveEvery {
+    /// After each step whose number is a multiple of this.
+    Steps(u64),
+    /// After the first step that ends this long after the last save.
+    Seconds(u64),
+    /// Only when the run is cut short.
+    Never,
+}
+
+const TIME_UNITS: [(&str, u64); 4] = [("d", 86_400), ("h", 3600), ("m", 60), ("s", 1)];
+
+impl SaveEvery {
+    /// Reads `never`, or a time such as `1.5h`.
+    pub(super) fn from_words(text: &str) -> Option<Self> {
+        if text == "never" {
+            return Some(Self::Never);
+        }
+        let (number, scale) =
+            TIME_UNITS.iter().find_map(|(unit, scale)| Some((text.strip_suffix(unit)?, *scale)))?;
+        let seconds = number.trim().parse::<f64>().ok()? * scale as f64;
+        (1.0..1e9).contains(&seconds).then(|| Self::Seconds(seconds.round() as u64))
+    }
+}
+
+impl fmt::Display for SaveEvery {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Steps(1) => f.write_str("step"),
+            Self::Steps(steps) => write!(f, "{steps} steps"),
+            Self::Seconds(seconds) => {
+                let whole = TIME_UNITS.into_iter().find(|unit| seconds.is_multiple_of(unit.1));
+                let (unit, scale) = whole.unwrap_or(("s", 1));
+                write!(f, "{}{unit}", seconds / scale)
+            }
+            Self::Never => f.write_str("never"),
+        }
+    }
+}
+
 /// `hardware.devices`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Devices {

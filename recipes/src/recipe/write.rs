@@ -5,21 +5,22 @@ use toml::{Table, Value};
 use super::*;
 
 /// A section's keys in order. `None` is a key that has no default and was not set.
-type Keys = Vec<(&'static str, Option<Value>)>;
+pub(super) type Keys = Vec<(&'static str, Option<Value>)>;
 
-pub(super) fn recipe(recipe: &Recipe) -> String {
+pub(super) fn sections(recipe: &Recipe) -> impl Iterator<Item = (&'static str, Keys)> {
     let sections = [
         ("model", model(&recipe.model)),
         ("data", data(&recipe.data)),
         ("lora", lora(&recipe.lora)),
         ("train", train(&recipe.train)),
         ("hardware", hardware(&recipe.hardware)),
-        ("output", vec![("dir", text(recipe.output.dir.display()))]),
+        ("output", output(&recipe.output)),
     ];
-    let sections = sections
-        .into_iter()
-        .filter(|(name, _)| *name != "lora" || recipe.train.method == Method::Lora);
-    let sections = sections.map(|(name, keys)| {
+    sections.into_iter().filter(|(name, _)| *name != "lora" || recipe.train.method == Method::Lora)
+}
+
+pub(super) fn recipe(recipe: &Recipe) -> String {
+    let sections = sections(recipe).map(|(name, keys)| {
         let lines =
             keys.into_iter().filter_map(|(key, value)| Some(format!("{key} = {}\n", value?)));
         format!("[{name}]\n{}", lines.collect::<String>())
@@ -38,7 +39,7 @@ fn model(model: &Model) -> Keys {
         ("revision", text(&model.revision)),
         ("chat_template", chat_template),
         ("template_args", table(model.template_args.clone())),
-        ("template_date", text(model.template_date)),
+        ("template_date", text(model.template_date())),
         ("weights", text(model.weights)),
     ]
 }
@@ -118,6 +119,18 @@ fn hardware(hardware: &Hardware) -> Keys {
         ("placement", text(hardware.placement)),
         ("micro_batch_tokens", hardware.micro_batch_tokens.and_then(whole)),
         ("round_size", hardware.round_size.and_then(whole)),
+    ]
+}
+
+fn output(output: &Output) -> Keys {
+    let save_every = match output.save_every {
+        SaveEvery::Steps(steps) => whole(steps),
+        other => text(other),
+    };
+    vec![
+        ("dir", text(output.dir.display())),
+        ("save_every", save_every),
+        ("keep_checkpoints", whole(output.keep_checkpoints)),
     ]
 }
 

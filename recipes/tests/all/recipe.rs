@@ -235,8 +235,6 @@ fn unbuilt_features_are_refused() {
         "data.eval_share=0.1",
         "lora.train_modules=[\"lm_head\"]",
         "train.eval_every=5",
-        "output.save_every=30m",
-        "output.keep_checkpoints=2",
     ] {
         refused(job.recipe(&[setting]), "is not supported by this version", "");
     }
@@ -250,6 +248,9 @@ fn values_out_of_range_are_refused() {
         "model.revision=v2",
         "model.template_args.messages=1",
         "model.template_date=2023-02-29",
+        "output.save_every=0",
+        "output.save_every=30 minutes",
+        "output.keep_checkpoints=0",
         "data.train=[]",
         "data.max_length=1",
         "data.shuffle=1",

@@ -1,0 +1,78 @@
+//! Going on with a run: what its recipe takes over from the one it began with, and what may differ.
+
+use std::path::Path;
+
+use toml::Value;
+
+use super::{ModelPath, Precision, Recipe, write};
+use crate::error::excerpt;
+use crate::{Error, Result};
+
+/// What may change. Files may move, as a checkpoint knows them by their contents.
+const FREE: [&str; 9] = [
+    "hardware.",
+    "output.",
+    "model.path",
+    "model.revision",
+    "model.chat_template",
+    "data.train",
+    "data.eval",
+    "lora.from",
+    "train.eval_every",
+];
+
+impl Recipe {
+    /// The recipe in `file`, which a run saved, unless this one would train in another way.
+    ///
+    /// What this one leaves open and that run settled is taken over: the template's date and a hub
+    /// model's commit.
+    pub fn take_over(&mut self, file: &Path) -> Result<Self> {
+        // The model need not be where it was.
+        let mut moved = vec![format!("model.path={}", Value::from(self.model.path.to_string()))];
+        if matches!(self.model.path, ModelPath::Folder(_)) {
+            moved.push("model.revision=main".into());
+        }
+        let earlier = Self::load(file, &moved)?;
+        let mut now = self.clone();
+        now.model.template_date = now.model.template_date.or(earlier.model.template_date);
+        if now.model.revision == "main" {
+            now.model.revision.clone_from(&earlier.model.revision);
+        }
+        let changes = changes(&earlier, &now);
+        if !changes.is_empty() {
+            return Err(Error::new(
+                format!("the recipe differs from {}: {}", file.display(), changes.join("; ")),
+                "undo the change to resume; to start again, pass --overwrite or set another output.dir",
+            ));
+        }
+        *self = now;
+        Ok(earlier)
+    }
+}
+
+fn changes(earlier: &Recipe, now: &Recipe) -> Vec<String> {
+    let is_free = |key: &str| {
+        FREE.iter().any(|free| key == *free || free.ends_with('.') && key.starts_with(free))
+            || key == "train.precision" && now.train.precision == Precision::Auto
+    };
+    let [before, after] = [earlier, now].map(settings);
+    let value = |all: &[(String, Value)], key: &str| {
+        all.iter().find(|(name, _)| name == key).map(|(_, value)| value.clone())
+    };
+    let added = after.iter().filter(|(key, _)| value(&before, key).is_none());
+    let keys = before.iter().chain(added).map(|(key, _)| key).filter(|key| !is_free(key));
+    keys.filter_map(|key| {
+        let values = [&before, &after].map(|all| value(all, key));
+        let differs = values[0] != values[1];
+        let [was, is] = values.map(|value| value.map_or("not set".into(), excerpt));
+        differs.then(|| format!("{key} was {was} and is now {is}"))
+    })
+    .collect()
+}
+
+fn settings(recipe: &Recipe) -> Vec<(String, Value)> {
+    let sections = write::sections(recipe).flat_map(|(section, keys)| {
+        keys.into_iter().filter_map(move |(key, value)| Some((format!("{section}.{key}"), value?)))
+    });
+    sections.collect()
+}
