@@ -39,6 +39,17 @@ impl Error {
     pub(crate) fn failure(problem: String) -> Self {
         Self { kind: ErrorKind::Failure, problem, help: None }
     }
+
+    /// The same, with `help` after any that it has.
+    pub(crate) fn and_then_try(self, help: &str) -> Self {
+        let help = self.help.map_or_else(|| help.into(), |first| format!("{first}; then {help}"));
+        Self { help: Some(help), ..self }
+    }
+
+    /// The same as a failure while running, with what led to it.
+    pub(crate) fn after(self, cause: &str) -> Self {
+        Self { kind: ErrorKind::Failure, problem: format!("{cause}: {}", self.problem), ..self }
+    }
 }
 
 #[doc(hidden)]

@@ -1,6 +1,10 @@
 //! What the library has to tell. It prints nothing itself.
 
+use std::path::Path;
+
 use rpipe_recipes::hub::Progress;
+
+use crate::{Job, StepReport, Trace};
 
 /// Something to show the user.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +27,48 @@ pub enum Event<'a> {
         problem: &'a str,
         /// What to do if that was not meant.
         help: &'a str,
+    },
+    /// A [`crate::Run`] has its plan, and will now load the weights. It plans again if a GPU fails.
+    #[non_exhaustive]
+    Planned {
+        /// What will run.
+        job: &'a Job,
+    },
+    /// Its steps begin. From now on it heeds its [`crate::StopHandle`] after each.
+    #[non_exhaustive]
+    Started {
+        /// What runs.
+        job: &'a Job,
+        /// How many steps are done already.
+        done: u64,
+        /// The checkpoint that holds them.
+        checkpoint: Option<&'a Path>,
+    },
+    /// A step has ended, and is in the run's metrics.
+    #[non_exhaustive]
+    Stepped {
+        /// From 1.
+        step: u64,
+        /// What it came to.
+        report: &'a StepReport,
+        /// Wall time since the step before.
+        seconds: f64,
+    },
+    /// A checkpoint is on the disk.
+    #[non_exhaustive]
+    Saved {
+        /// How many steps it holds.
+        step: u64,
+        /// Its folder.
+        checkpoint: &'a Path,
+        /// How long that took.
+        seconds: f64,
+    },
+    /// The last step has ended, and the result is about to be saved.
+    #[non_exhaustive]
+    Ended {
+        /// Where the time of the first steps went.
+        trace: &'a Trace,
     },
 }
 

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
-use rpipe_engine::{Adapter, Base, human_budget, human_bytes};
-use rpipe_offload::disk_of;
+use rpipe_engine::{Adapter, Base};
 use rpipe_recipes::hub::ModelFolder;
 use rpipe_recipes::{Dataset, DeviceName, Train, Warning};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::outlook::Outlook;
+use crate::room::{self, Need};
 use crate::site::{self, Site};
 use crate::subject::Subject;
 use crate::workers::{self, Workers};
@@ -32,12 +33,23 @@ impl Job {
     /// Fetches the model's small files, reads the data, opens the devices and plans the run. The
     /// machine is timed for a few seconds, unless that has been done in the last day.
     pub fn prepare(recipe: &Recipe, mut observer: impl FnMut(Event)) -> Result<Self> {
-        let mut recipe = recipe.0.clone();
+        Self::prepare_after(recipe.0.clone(), None, &mut observer)
+    }
+
+    /// The same, for a run that began with the `earlier` recipe. What was planned for it stays.
+    pub(crate) fn prepare_after(
+        mut recipe: rpipe_recipes::Recipe,
+        earlier: Option<&rpipe_recipes::Recipe>,
+        mut observer: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
         let workers = Workers::find(&recipe.hardware.devices, &mut observer)?;
         let (devices, site) = (workers.names.clone(), Site::Here(workers));
         let Subject { folder, base, model, start, limits } =
             Subject::open(&mut recipe, &mut observer)?;
-        let model = site.choose_precision(&mut recipe, model)?;
+        if let Some(earlier) = earlier {
+            site.keep_precision(&mut recipe, earlier, observer);
+        }
+        let model = Arc::new(site.choose_precision(&mut recipe, model)?);
 
         let dataset = Dataset::load(&recipe, folder.path(), limits)?;
         for Warning { problem, help } in dataset.warnings() {
@@ -45,7 +57,10 @@ impl Job {
         }
         warn_of_endless_warmup(&recipe.train, dataset.steps(), &mut observer);
         let outline = dataset.outline();
-        let blueprint = site.fit(&mut recipe, model, &outline)?;
+        let blueprint = match earlier {
+            Some(earlier) => site.fit_again(&mut recipe, earlier, &model, &outline, observer)?,
+            None => site.fit(&mut recipe, &model, &outline)?,
+        };
         let matrix_rate = if site::calibration_is_on()? {
             Some(blueprint.time_products(&workers::open(&devices)?)?)
         } else {
@@ -58,19 +73,10 @@ impl Job {
     /// Refuses a folder whose disk could not hold what [`crate::Trainer::save`] will write, beside
     /// the job's scratch file. Ask before the trainer is made; the folder need not exist.
     pub fn check_room(&self, folder: impl AsRef<Path>) -> Result<()> {
-        let (folder, outlook) = (folder.as_ref(), &self.outlook);
-        let shared = outlook.scratch_folder().filter(|scratch| disk_of(scratch) == disk_of(folder));
-        let needed = outlook.blueprint.saved_bytes() + shared.map_or(0, |_| outlook.scratch_bytes);
-        let free = rpipe_offload::free_space(shared.map_or(folder, |scratch| scratch))?;
-        if needed <= free {
-            return Ok(());
-        }
-        let what = shared.map_or("the result needs", |_| "the result and the scratch file need");
-        let (needed, free) = (human_bytes(needed), human_budget(free));
-        Err(Error::setup(
-            format!("{what} {needed} on the disk of {}, which has {free} free", folder.display()),
-            "free some space there, or set output.dir to a folder on another disk",
-        ))
+        let (what, bytes) = ("the result".into(), self.outlook.blueprint.saved_bytes());
+        let help = "free some space there, or set output.dir to a folder on another disk";
+        let result = Need { what, folder: folder.as_ref(), bytes, freed: 0 };
+        room::check(&[result], self.outlook.scratch(), help)
     }
 
     /// The recipe, with what was chosen and planned filled in.

@@ -1,8 +1,9 @@
 //! Fine-tune large language models on one machine with consumer GPUs.
 //!
 //! A [`Job`] is a recipe made ready: the model found, the data tokenised, the workers chosen and
-//! the work fitted to them. A [`Trainer`] runs it, two calls a step. The `rpipe` command does the
-//! same, and adds the run's folder and a progress bar. A [`Plan`] says beforehand what a job will take.
+//! the work fitted to them. A [`Trainer`] runs it, two calls a step. A [`Run`] is that loop ready
+//! made, as `rpipe finetune` has it: with a folder, metrics and checkpoints. A [`Plan`] says
+//! beforehand what a job will take.
 //!
 //! ```no_run
 //! # fn main() -> Result<(), rpipe::Error> {
@@ -25,10 +26,13 @@
 mod budgets;
 mod error;
 mod event;
+mod fingerprint;
 mod job;
 mod outlook;
 mod plan;
 mod recipe;
+mod room;
+mod run;
 mod save;
 mod site;
 mod subject;
@@ -41,5 +45,6 @@ pub use event::Event;
 pub use job::Job;
 pub use plan::Plan;
 pub use recipe::Recipe;
+pub use run::{EarlierRun, Outcome, Run, StopHandle};
 pub use trace::Trace;
 pub use trainer::{Example, StepHandle, StepReport, Trainer};

@@ -1,11 +1,11 @@
 //! What a job will take, and a few lines that say so.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rpipe_engine::{Blueprint, Cause, Class, Dealing, Forecast, Prefetch, Traffic, human_bytes};
-use rpipe_recipes::Outline;
+use rpipe_recipes::{Outline, SaveEvery};
 
 use crate::Recipe;
 
@@ -41,10 +41,28 @@ impl Outlook {
         self.outline.run_tokens / self.tokens_per_second()
     }
 
-    /// By the steps, by filling the scratch file at the start, and by saving the result.
+    /// How many checkpoints the run saves, if it takes `slack` times as long as planned.
+    pub fn saves(&self, slack: f64) -> u64 {
+        let most = self.outline.steps - 1;
+        match self.recipe.0.output.save_every {
+            SaveEvery::Steps(steps) => most / steps,
+            SaveEvery::Seconds(time) => most.min((slack * self.total_seconds()) as u64 / time),
+            SaveEvery::Never => 0,
+        }
+    }
+
+    /// By the steps, by filling the scratch file at the start, by checkpoints and by the result.
     pub fn written_bytes(&self) -> u64 {
         let steps = self.traffic.written.saturating_mul(self.outline.steps);
-        steps.saturating_add(self.scratch_bytes + self.blueprint.saved_bytes())
+        let saved = self.saves(1.0).saturating_mul(self.blueprint.checkpoint_bytes());
+        steps
+            .saturating_add(saved)
+            .saturating_add(self.scratch_bytes + self.blueprint.saved_bytes())
+    }
+
+    /// The folder and the bytes of the scratch file, if there is one.
+    pub fn scratch(&self) -> Option<(&Path, u64)> {
+        self.scratch_folder().map(|folder| (folder.as_path(), self.scratch_bytes))
     }
 
     /// The folder of the scratch file, if there is one.
@@ -146,6 +164,15 @@ impl fmt::Display for Outlook {
             self.describe_disk(f)?;
         }
         self.describe_stages(f)?;
+        let (output, size) = (&recipe.output, human_bytes(blueprint.checkpoint_bytes()));
+        match (output.save_every, output.keep_checkpoints) {
+            (SaveEvery::Never, _) => {
+                writeln!(f, "saves    a checkpoint of {size}, only if cut short")?
+            }
+            (every, kept) => {
+                writeln!(f, "saves    a checkpoint of {size} every {every}, and keeps {kept}")?
+            }
+        }
         let bound = match self.forecast.bottleneck {
             Cause::Compute => "the workers' arithmetic",
             Cause::Link => "the workers' links",

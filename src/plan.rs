@@ -1,6 +1,7 @@
 //! What a job will take, worked out before any weight is read.
 
 use std::fmt;
+use std::sync::Arc;
 
 use rpipe_engine::{Cause, Change, Class, Placement, describe_shares, human_budget, human_bytes};
 use rpipe_recipes::{MachineProfile, Outline, Warning};
@@ -59,7 +60,7 @@ impl Plan {
         warnings
             .iter()
             .for_each(|Warning { problem, help }| observer(Event::Warning { problem, help }));
-        let blueprint = site.fit(&mut recipe, model, &outline)?;
+        let blueprint = site.fit(&mut recipe, &Arc::new(model), &outline)?;
         let machine =
             if let Site::Described(machine) = site { Some(machine.name.clone()) } else { None };
         let outlook = Outlook::new(recipe, blueprint, outline);
@@ -101,6 +102,7 @@ impl Plan {
             "step_read_bytes": traffic.read,
             "step_write_bytes": traffic.written,
             "total_write_bytes": self.outlook.written_bytes(),
+            "checkpoint_bytes": blueprint.checkpoint_bytes(),
             "bottleneck": cause_key(forecast.bottleneck),
             "time_shares": Map::from_iter(Cause::ALL.map(share)),
             "advice": advice,
@@ -178,7 +180,8 @@ impl fmt::Display for Plan {
             Vec::from_iter(parts.map(|(name, bytes)| format!("{name} {}", human_bytes(bytes))));
         writeln!(f, "in RAM   {}", parts.join(", "))?;
         if outlook.scratch_bytes == 0 {
-            writeln!(f, "writes   only the result, {}", human_bytes(blueprint.saved_bytes()))?;
+            let result = human_bytes(blueprint.saved_bytes());
+            writeln!(f, "writes   only checkpoints and the result, which is {result}")?;
         }
         match self.advice {
             Some((change, speedup)) => {

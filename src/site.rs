@@ -11,9 +11,9 @@ use rpipe_recipes::{
     ByteSize, Devices, MachineProfile, OptimizerState, Outline, Recipe, Update, Weights,
 };
 
-use crate::budgets;
 use crate::error::{Error, Result};
 use crate::workers::{self, Workers};
+use crate::{Event, budgets};
 
 /// What a described machine's disk is called, where a folder would be named.
 const ITS_DISK: &str = "the machine's NVMe";
@@ -51,9 +51,65 @@ impl Site {
         Ok(model)
     }
 
+    /// Gives a recipe that leaves its precision open that of the run so far, if the workers have it.
+    pub fn keep_precision(
+        &self,
+        recipe: &mut Recipe,
+        earlier: &Recipe,
+        observer: &mut dyn FnMut(Event),
+    ) {
+        use rpipe_recipes::Precision::{Auto, F32};
+        match (recipe.train.precision, earlier.train.precision) {
+            (Auto, F32) if !self.on_cpu() => observer(Event::Warning {
+                problem: "the run began in f32, and GPUs go on with it in bf16",
+                help: "to get the result of an undisturbed run, set hardware.devices = [\"cpu\"]",
+            }),
+            (Auto, precision) => recipe.train.precision = precision,
+            _ => {}
+        }
+    }
+
+    /// As [`Site::fit`], with the micro-batches and rounds of the run so far if they still fit.
+    pub fn fit_again(
+        &self,
+        recipe: &mut Recipe,
+        earlier: &Recipe,
+        model: &Arc<Model>,
+        outline: &Outline,
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Blueprint> {
+        let sizes = |it: &Recipe| [it.hardware.micro_batch_tokens, it.hardware.round_size];
+        let (mut kept, [tokens, round]) = (recipe.clone(), sizes(earlier));
+        kept.hardware.micro_batch_tokens = kept.hardware.micro_batch_tokens.or(tokens);
+        kept.hardware.round_size = kept.hardware.round_size.or(round);
+        let (blueprint, why) = match self.fit(&mut kept, model, outline) {
+            Ok(blueprint) => {
+                *recipe = kept;
+                (blueprint, "the recipe sets others")
+            }
+            Err(_) => (self.fit(recipe, model, outline)?, "they no longer fit"),
+        };
+        if let (true, Some(tokens), Some(round)) = (sizes(recipe) != sizes(earlier), tokens, round)
+        {
+            observer(Event::Warning {
+                problem: &format!(
+                    "the run had micro-batches of {tokens} tokens, {round} a round, but {why}; its \
+                     result will differ by rounding"
+                ),
+                help: "for the very bytes of an undisturbed run, give it its earlier [hardware]",
+            });
+        }
+        Ok(blueprint)
+    }
+
     /// Plans the job, and writes what was chosen back into `recipe`.
-    pub fn fit(&self, recipe: &mut Recipe, model: Model, outline: &Outline) -> Result<Blueprint> {
-        let (counts, model) = (outline.counts, Arc::new(model));
+    pub fn fit(
+        &self,
+        recipe: &mut Recipe,
+        model: &Arc<Model>,
+        outline: &Outline,
+    ) -> Result<Blueprint> {
+        let (counts, model) = (outline.counts, Arc::clone(model));
         let shape = StepShape {
             steps: outline.samples.clone(),
             target_share: counts.target_tokens as f64 / counts.tokens as f64,

@@ -3,12 +3,17 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
-use rpipe_engine::{AdamW, Base, Checkpoint, Notice, Prefetch, Settings, Weights};
+use rpipe_engine::{AdamW, Base, Checkpoint, Notice, Prefetch, Resume, Settings, Start, Weights};
 use rpipe_recipes::SavedFile;
 
-use crate::error::Result;
-use crate::{Event, Job, Trace, save, workers};
+use crate::error::{Error, Result};
+use crate::save::Draft;
+use crate::{Event, Job, Trace, workers};
+
+/// How long a task may always take before the watchdog speaks, unless `RPIPE_PATIENCE` says.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// One row of training data.
 #[derive(Clone, Copy, Debug)]
@@ -34,7 +39,7 @@ impl<'a> Example<'a> {
 /// A job's weights, workers and optimizer. Dropping it stops its threads and frees its memory and
 /// its scratch file.
 pub struct Trainer {
-    engine: rpipe_engine::Trainer,
+    pub(crate) engine: rpipe_engine::Trainer,
     base: Base,
     /// What is saved beside the weights.
     companions: Vec<SavedFile>,
@@ -44,32 +49,36 @@ impl Trainer {
     /// Fetches and loads the weights, and allocates all the memory and scratch space that the run
     /// will use.
     pub fn new(job: &Job, mut observer: impl FnMut(Event)) -> Result<Self> {
-        let rpipe_recipes::Recipe { model, train, .. } = &job.recipe().0;
-        let weights = match model.weights {
-            rpipe_recipes::Weights::Random => Weights::Random(train.seed),
-            rpipe_recipes::Weights::Checkpoint => {
-                job.folder.fetch_weights(|at| observer(Event::download(at)))?;
-                Weights::Checkpoint(Checkpoint::open(job.folder.path())?)
-            }
-        };
+        Self::load(job, &fetch_weights(job, &mut observer)?, None, &mut observer)
+    }
+
+    /// `resume` must be of this job.
+    pub(crate) fn load(
+        job: &Job,
+        weights: &Weights,
+        resume: Option<&Resume>,
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        let train = &job.recipe().0.train;
         let rpipe_recipes::Train { betas, epsilon, weight_decay, max_grad_norm, seed, .. } = *train;
         let adam = AdamW { betas, epsilon, weight_decay };
-        let settings = Settings { adam, max_grad_norm, seed, prefetch: Prefetch::On };
+        let settings =
+            Settings { adam, max_grad_norm, seed, prefetch: Prefetch::On, patience: patience()? };
         let mut companions = job.dataset.tokenizer_files().to_vec();
         if !job.recipe().trains_adapter() {
             companions.extend(job.folder.config_files()?);
         }
         let (blueprint, devices) =
             (Arc::clone(&job.outlook.blueprint), workers::open(&job.devices)?);
-        let engine =
-            rpipe_engine::Trainer::new(blueprint, devices, &weights, job.start.as_ref(), settings)?;
+        let start = Start { weights, adapter: job.start.as_ref(), resume };
+        let engine = rpipe_engine::Trainer::new(blueprint, devices, start, settings)?;
         let mut trainer = Self { engine, base: job.base.clone(), companions };
         trainer.poll_events(observer);
         Ok(trainer)
     }
 
     /// Gives `observer` what has happened since the last call, such as a change to a slower way of
-    /// reading the disk. It does not wait.
+    /// reading the disk, or a worker that has become slow. It does not wait.
     pub fn poll_events(&mut self, mut observer: impl FnMut(Event)) {
         for Notice { problem, help } in &self.engine.notices() {
             observer(Event::Warning { problem, help });
@@ -99,14 +108,51 @@ impl Trainer {
     ///
     /// The folder appears whole or not at all. One that exists and is not empty is refused.
     pub fn save(&mut self, folder: impl AsRef<Path>) -> Result<()> {
-        save::new_folder(folder.as_ref(), &self.companions, |aside| {
-            Ok(self.engine.save(aside, &self.base)?)
-        })
+        self.draft(folder.as_ref(), &[])?.commit()
+    }
+
+    /// All of [`Trainer::save`] but the last rename, with `more` files.
+    pub(crate) fn draft(&mut self, folder: &Path, more: &[SavedFile]) -> Result<Draft> {
+        let files = [&self.companions, more].concat();
+        Draft::write(folder, &files, |aside| self.engine.save(aside, &self.base))
+    }
+
+    /// Saves the state after the committed steps, with `more` files, in the same way.
+    pub(crate) fn checkpoint(
+        &mut self,
+        folder: &Path,
+        more: &[SavedFile],
+        fingerprint: &serde_json::Value,
+    ) -> Result<()> {
+        let files = [&self.companions, more].concat();
+        let fill = |aside: &_| self.engine.checkpoint(aside, &self.base, fingerprint.clone());
+        Draft::write(folder, &files, fill)?.commit()
     }
 
     /// Waits for those of the run's first few steps that are committed, and says how they went.
     pub fn trace(&mut self) -> Result<Trace> {
         Ok(Trace(self.engine.trace()?))
+    }
+}
+
+pub(crate) fn fetch_weights(job: &Job, observer: &mut dyn FnMut(Event)) -> Result<Weights> {
+    let rpipe_recipes::Recipe { model, train, .. } = &job.recipe().0;
+    if model.weights == rpipe_recipes::Weights::Random {
+        return Ok(Weights::Random(train.seed));
+    }
+    job.folder.fetch_weights(|at| observer(Event::download(at)))?;
+    Ok(Weights::Checkpoint(Checkpoint::open(job.folder.path())?))
+}
+
+fn patience() -> Result<Duration> {
+    let text = std::env::var_os("RPIPE_PATIENCE").unwrap_or_default();
+    match text.to_string_lossy().parse::<f64>() {
+        _ if text.is_empty() => Ok(PATIENCE),
+        Ok(seconds) if (0.01..=1e6).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
+        _ => Err(Error::setup(
+            format!("RPIPE_PATIENCE is {text:?}"),
+            "set it to a number of seconds, from 0.01 to 1000000",
+        )),
     }
 }
 

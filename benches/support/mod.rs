@@ -3,14 +3,14 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rpipe_devices::cpu::{self, Cpu};
 use rpipe_devices::{Device, random};
 use rpipe_engine::{
-    AdamW, Base, Blueprint, Checkpoint, Clipping, Example, Hardware, Lora, Method, Model,
-    ModelConfig, Moments, Placement, Prefetch, Result, Settings, StepShape, Storage, Targets,
-    Trace, Trainer, UpdateMode, Updates, Weights, Worker,
+    AdamW, Base, Blueprint, Checkpoint, Clipping, Example, Folder, Hardware, Lora, Method, Model,
+    ModelConfig, Moments, Placement, Prefetch, Result, Settings, Start, StepShape, Storage,
+    Targets, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
 };
 use serde_json::Value;
 
@@ -86,7 +86,7 @@ impl Run {
             folder: folder.path().into(),
         };
         let maker = Self { mode: Mode::FullClipped, ..run.clone() };
-        maker.trainer(&Weights::Random(1))?.save(&run.folder, &Base::default())?;
+        maker.trainer(&Weights::Random(1))?.save(&Folder::new(&run.folder), &Base::default())?;
         Ok((run, folder))
     }
 
@@ -151,8 +151,15 @@ impl Run {
     fn trainer(&self, weights: &Weights) -> Result<Trainer> {
         let adam = AdamW { betas: [0.9, 0.999], epsilon: 1e-8, weight_decay: 0.0 };
         let max_grad_norm = self.max_grad_norm();
-        let settings = Settings { adam, max_grad_norm, seed: 1, prefetch: self.prefetch };
-        Trainer::new(Arc::new(self.blueprint()?), self.devices()?, weights, None, settings)
+        let settings = Settings {
+            adam,
+            max_grad_norm,
+            seed: 1,
+            prefetch: self.prefetch,
+            patience: Duration::MAX,
+        };
+        let start = Start { weights, adapter: None, resume: None };
+        Trainer::new(Arc::new(self.blueprint()?), self.devices()?, start, settings)
     }
 
     /// The shortest step, from loss to loss, once updates are under way. Other work on the machine

@@ -63,7 +63,10 @@ REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, Vi
         for (int i = 0; i < CHUNK; i++) {
             const float lowered = chunk[i] - total.peak;
             const bool is_label = col + i == label;
-            if (is_label) store(losses.at(row, 0), logf(total.sum) - lowered);
+            if (is_label) {
+                store(losses.at(row, 0), logf(total.sum) - lowered);
+                store(losses.at(row, 1), lowered == 0.0f ? 1.0f : 0.0f);
+            }
             chunk[i] = scale * (fast_exp2(lowered * LOG2_E) * inverse - (is_label ? 1.0f : 0.0f));
         }
         store_chunk(logits.at(row, col), cols - col, chunk);

@@ -116,6 +116,9 @@ pub trait Marker: Any + Send + Sync {
     /// Sleeps until the event fires, and fails if the work before it did.
     fn synchronize(&self) -> Result<()>;
 
+    /// Whether [`Marker::synchronize`] would return at once.
+    fn is_settled(&self) -> bool;
+
     /// Sleeps until an event from [`Stream::stamp`] fires, and tells when, on the host's clock.
     fn time(&self) -> Result<Instant>;
 }

@@ -72,8 +72,9 @@ pub enum Op {
     Gather { out: Matrix, x: Matrix, rows: Matrix },
     /// `out[rows[r]] = x[r]`. `rows` is u32 `[x.rows, 1]`, with no repeats; other rows are kept.
     Scatter { out: Matrix, x: Matrix, rows: Matrix },
-    /// `losses[r] = logsumexp(logits[r]) − logits[r][labels[r]]`, and `logits` is replaced with
-    /// `scale · (softmax − one-hot)`. `labels` is u32 and `losses` f32, both `[rows, 1]`.
+    /// `losses[r][0] = logsumexp(logits[r]) − logits[r][labels[r]]`, and `losses[r][1]` is 1 if no
+    /// logit is above the label's, or else 0. `logits` is replaced with `scale · (softmax − one-hot)`.
+    /// `labels` is u32 `[rows, 1]`, and `losses` f32 `[rows, 2]`.
     CrossEntropy { logits: Matrix, labels: Matrix, losses: Matrix, scale: f32 },
     /// `out[r][c] (+)= x[r][c] / (1 − probability)` where
     /// `random::unit(key, (first_row + r) · cols + c) ≥ probability`, and `(+)= 0` elsewhere.

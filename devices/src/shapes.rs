@@ -150,7 +150,7 @@ impl Op {
             Self::CrossEntropy { logits, labels, losses, .. } => {
                 float(logits)
                     && is(labels, logits.rows, 1, DType::U32)
-                    && is(losses, logits.rows, 1, DType::F32)
+                    && is(losses, logits.rows, 2, DType::F32)
             }
             Self::Dropout { out, x, probability, .. } => {
                 float(out) && like(x, out) && (0.0..1.0).contains(&probability)

@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use crate::error::read_json;
 use crate::export::{self, Exported, Values};
-use crate::{Checkpoint, Error, Lora, Model, Result, Targets, lora};
+use crate::{Checkpoint, Error, Folder, Lora, Model, Result, Targets, lora};
 
 const CONFIG: &str = "adapter_config.json";
-const WEIGHTS: &str = "adapter_model.safetensors";
+pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Settings that rpipe reads, or that change nothing once the adapter's tensors exist. Any other
 /// that is switched on selects a variant of LoRA with other maths.
@@ -79,6 +79,11 @@ impl Adapter {
         Ok(Self { rank: rank as usize, alpha, targets, tensors })
     }
 
+    /// Of its tensors: see [`Checkpoint::digest`].
+    pub fn digest(&self) -> Result<u128> {
+        self.tensors.digest()
+    }
+
     /// Fills `values` from a checked tensor, starting at element `start`.
     pub(crate) fn read(&self, name: &str, start: usize, values: &mut [f32]) -> Result<()> {
         self.tensors.read(name, start, values);
@@ -105,7 +110,7 @@ fn is_plain_lora(key: &str, value: &Value) -> bool {
 
 /// Writes an adapter's two files.
 pub(crate) fn write(
-    folder: &Path,
+    folder: &Folder,
     model: &Model,
     lora: &Lora,
     tensors: &[Exported],
@@ -125,6 +130,6 @@ pub(crate) fn write(
         "bias": "none",
         "inference_mode": true,
     });
-    export::write_tensors(&folder.join(WEIGHTS), tensors, values)?;
-    export::write_file(&folder.join(CONFIG), &format!("{config:#}\n"))
+    export::write_tensors(folder, WEIGHTS, tensors, values)?;
+    folder.put(CONFIG, format!("{config:#}\n"))
 }

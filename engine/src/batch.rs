@@ -101,7 +101,7 @@ pub(crate) fn payload(
     Payload {
         activation: tokens * config.hidden * dtype.size(),
         batch: Carver::measure(|carver| BatchView::carve(carver, config.head_dim, tokens, targets)),
-        losses: targets.max(1) * DType::F32.size(),
+        losses: targets.max(1) * size_of::<[f32; 2]>(),
     }
 }
 
@@ -148,6 +148,12 @@ impl MicroBatch {
 
     pub fn targets(&self) -> usize {
         self.labels.len()
+    }
+
+    /// The length of the row that its average token is in.
+    pub fn row_length(&self) -> f64 {
+        let lengths = self.bounds.iter().map(|[start, end]| f64::from(end - start));
+        lengths.sum::<f64>() / self.tokens() as f64
     }
 
     /// Writes what [`MicroBatch::view`] finds. `angles` has a row of `head_dim` for each position.

@@ -3,17 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use memmap2::Mmap;
 use rpipe_devices::DType;
 use safetensors::{Dtype, SafeTensors};
+use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{read_json, some_of};
 use crate::tensors::Tensor;
 use crate::{Error, Result};
 
 const DOWNLOAD_AGAIN: &str = "delete the file and download it again";
+
+/// About the most that is read for a digest.
+const DIGESTED_BYTES: usize = 1 << 30;
 
 /// Where a model's weights come from.
 pub enum Weights {
@@ -95,6 +100,30 @@ impl Checkpoint {
         }
         self.files.push((path.into(), map));
         Ok(())
+    }
+
+    /// An XXH3 of each tensor's name and bytes, in the order of the names, so that it does not depend
+    /// on the shards. Above 1 GiB in all, it takes the same share from the start of each tensor.
+    /// Checkpoints store it, so it may not change.
+    pub fn digest(&self) -> Result<u128> {
+        let all: usize = self.tensors.values().map(|stored| stored.bytes.len()).sum();
+        let (mut digest, mut buffer) = (Xxh3::new(), vec![0; 1 << 20]);
+        for (name, Stored { file, bytes, .. }) in &self.tensors {
+            let path = &self.files[*file].0;
+            let end = bytes.start + bytes.len().div_ceil(all.div_ceil(DIGESTED_BYTES).max(1));
+            digest.update(name.as_bytes());
+            let read = File::open(path).and_then(|file| {
+                (bytes.start..end).step_by(buffer.len()).try_for_each(|at| {
+                    let count = buffer.len().min(end - at);
+                    file.read_exact_at(&mut buffer[..count], at as u64)
+                        .map(|()| digest.update(&buffer[..count]))
+                })
+            });
+            read.map_err(|cause| {
+                Error::setup(format!("cannot read {}: {cause}", path.display()), DOWNLOAD_AGAIN)
+            })?;
+        }
+        Ok(digest.digest128())
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {

@@ -1,9 +1,6 @@
 //! Trained weights as safetensors files, written as they are read, a piece at a time.
 
 use std::cmp::Reverse;
-use std::fs::File;
-use std::io::{BufWriter, Write};
-use std::path::Path;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -11,7 +8,7 @@ use safetensors::Dtype;
 use serde_json::{Map, json};
 
 use crate::tensors::Tensor;
-use crate::{Error, Result};
+use crate::{Error, Folder, Result};
 
 /// Elements that are converted at a time.
 const BATCH: usize = 1 << 16;
@@ -36,19 +33,12 @@ impl Exported<'_> {
     }
 }
 
-fn unwritable(path: &Path, cause: impl std::fmt::Display) -> Error {
-    Error::Fault(format!("cannot write {}: {cause}", path.display()))
-}
-
-pub(crate) fn write_file(path: &Path, contents: &str) -> Result<()> {
-    std::fs::write(path, contents).map_err(|cause| unwritable(path, cause))
-}
-
 /// Refuses a value that the stored type cannot hold, which means that the run has diverged.
 ///
 /// The `safetensors` crate's writer wants each tensor whole, and a head can outgrow the budget.
 pub(crate) fn write_tensors(
-    path: &Path,
+    folder: &Folder,
+    file: &str,
     tensors: &[Exported],
     values: &mut dyn Values,
 ) -> Result<()> {
@@ -64,10 +54,8 @@ pub(crate) fn write_tensors(
     let mut header = header.to_string().into_bytes();
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
 
-    let failed = |cause| unwritable(path, cause);
-    let mut file = BufWriter::new(File::create(path).map_err(failed)?);
-    file.write_all(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())
-        .map_err(failed)?;
+    let mut file = folder.create(file)?;
+    file.write(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
     let mut halves = vec![0u16; BATCH];
     for exported @ Exported { name, dtype, tensor, .. } in &tensors {
         let largest = if *dtype == Dtype::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
@@ -75,17 +63,17 @@ pub(crate) fn write_tensors(
         while done < tensor.elements.len() {
             let values = values.at(exported, done)?;
             let values = &values[..values.len().min(tensor.elements.len() - done).min(BATCH)];
-            if !values.iter().all(|value| value.abs() <= largest) {
+            if !values.iter().fold(true, |fits, value| fits & (value.abs() <= largest)) {
                 return Err(Error::Fault(format!(
                     "the run has diverged: {name} is not finite as {dtype}, so nothing is saved; \
                      lower train.learning_rate"
                 )));
             }
-            file.write_all(encode(values, *dtype, &mut halves[..values.len()])).map_err(failed)?;
+            file.write(encode(values, *dtype, &mut halves[..values.len()]))?;
             done += values.len();
         }
     }
-    file.flush().map_err(failed)
+    file.finish()
 }
 
 fn encode<'a>(values: &'a [f32], dtype: Dtype, halves: &'a mut [u16]) -> &'a [u8] {
@@ -99,25 +87,25 @@ fn encode<'a>(values: &'a [f32], dtype: Dtype, halves: &'a mut [u16]) -> &'a [u8
 
 /// One file if `shard_bytes` hold all the tensors, and otherwise shards with their index.
 pub(crate) fn write_model(
-    folder: &Path,
+    folder: &Folder,
     tensors: &[Exported],
     values: &mut dyn Values,
     shard_bytes: usize,
 ) -> Result<()> {
     let shards = crate::batch::group(tensors.iter().map(Exported::bytes), shard_bytes);
     if shards.len() == 1 {
-        return write_tensors(&folder.join("model.safetensors"), tensors, values);
+        return write_tensors(folder, "model.safetensors", tensors, values);
     }
     let mut weight_map = Map::new();
     for (number, shard) in (1..).zip(&shards) {
         let file = format!("model-{number:05}-of-{:05}.safetensors", shards.len());
         let tensors = &tensors[shard.clone()];
-        write_tensors(&folder.join(&file), tensors, values)?;
+        write_tensors(folder, &file, tensors, values)?;
         weight_map.extend(tensors.iter().map(|tensor| (tensor.name.into(), json!(file))));
     }
     let total_size: usize = tensors.iter().map(Exported::bytes).sum();
     let index = json!({ "metadata": { "total_size": total_size }, "weight_map": weight_map });
-    write_file(&folder.join("model.safetensors.index.json"), &format!("{index:#}\n"))
+    folder.put("model.safetensors.index.json", format!("{index:#}\n"))
 }
 
 #[cfg(test)]
@@ -139,7 +127,7 @@ mod tests {
         let tensors = [("a", Dtype::F16), ("b", Dtype::F32), ("c", Dtype::BF16)]
             .map(|(name, dtype)| Exported { name, dtype, unit: 0, tensor });
         let folder = tempfile::tempdir().unwrap();
-        write_model(folder.path(), &tensors, &mut [value; 4], 54).unwrap();
+        write_model(&Folder::new(folder.path()), &tensors, &mut [value; 4], 54).unwrap();
         assert!(folder.path().join("model-00002-of-00002.safetensors").exists());
 
         let checkpoint = Checkpoint::open(folder.path()).unwrap();

@@ -3,12 +3,14 @@
 //! A [`Model`] is built from a [`ModelConfig`] and a [`Lora`]. [`Blueprint::new`] fits it to the
 //! workers before any weight is read, and [`Blueprint::calibrate`] times them to fit it better. A [`Trainer`] then gives the [`Weights`] their homes in RAM
 //! or on disk, and turns each [`Trainer::forward_backward`] and [`Trainer::step`] into a plan, which the
-//! executor's threads run while the caller goes on.
+//! executor's threads run while the caller goes on. [`Trainer::checkpoint`] writes what a [`Resume`]
+//! reads, and a [`Watchdog`] says what a stalled run waits for.
 //!
 //! Invariants:
 //! - Model maths is written once, over device operations; nothing here knows which device it has.
 //! - All device memory, pinned memory and scratch space is taken in [`Trainer::new`].
 //! - With the micro-batches and rounds fixed, workers, budgets, tiers and timing change no byte.
+//! - Only a step's update changes the state, so passes can be abandoned at any moment.
 //! - Every task ends, if only by failing, so a wait never hangs.
 
 mod adapter;
@@ -19,10 +21,12 @@ mod checkpoint;
 mod error;
 mod executor;
 mod export;
+mod folder;
 mod hardware;
 mod lora;
 mod loss_scale;
 mod model;
+mod resume;
 mod source;
 mod state;
 mod step;
@@ -30,21 +34,25 @@ mod tensors;
 mod trace;
 mod trainer;
 mod unit;
+mod watch;
 
 pub use adapter::{Adapter, Base};
 pub use batch::Example;
 pub use blueprint::{Blueprint, Change, StepShape, Traffic};
 pub use checkpoint::{Checkpoint, Weights};
 pub use error::{Error, Result, human_budget, human_bytes};
+pub use folder::{CHECKSUMS, Folder, sealed_files};
 pub use hardware::{ByKind, Hardware, Placement, Rates, Storage, Worker, WorkerRates};
 pub use lora::{Lora, Method, Targets};
 pub use loss_scale::BEYOND_F16;
 pub use model::{Model, ModelConfig};
+pub use resume::{RECORD, Resume, Unusable};
 pub use rpipe_devices::Precision;
 pub use rpipe_offload::{AdamW, DiskOptions, Moments, Notice};
 pub use rpipe_schedules::{
     Cause, Class, Clipping, Dealing, Forecast, HostRates, Layout, Prefetch, UpdateMode, Updates,
 };
-pub use step::{StepHandle, StepReport};
+pub use step::{Score, StepHandle, StepReport};
 pub use trace::{Trace, describe_shares};
-pub use trainer::{Settings, Trainer};
+pub use trainer::{Settings, Start, Trainer, Wreck};
+pub use watch::Watchdog;

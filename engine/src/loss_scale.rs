@@ -5,6 +5,8 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 /// The cure for what no scale mends.
@@ -34,10 +36,30 @@ struct Scales {
     calm: u32,
 }
 
+/// All that later steps' scales follow from. Checkpoints store it.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(crate) struct Outset {
+    /// The scales of the next step and, with delayed updates, of the one after it.
+    next: Vec<f32>,
+    calm_steps: u32,
+}
+
 impl LossScale {
-    pub fn new(lag: usize) -> Self {
-        let steps = std::array::from_fn(|step| (step.min(lag - 1) as u64, FIRST));
-        Self { lag: lag as u64, state: Mutex::new(Scales { steps, latest: FIRST, calm: 0 }) }
+    /// For the steps from `first` on.
+    pub fn new(lag: usize, first: u64, outset: Option<&Outset>) -> Self {
+        let calm = outset.map_or(0, |outset| outset.calm_steps);
+        let mut scales = Scales { steps: [(u64::MAX, FIRST); KEPT], latest: FIRST, calm };
+        for (step, at) in (first..).zip(0..lag) {
+            scales.latest = outset.and_then(|it| it.next.get(at).copied()).unwrap_or(scales.latest);
+            scales.steps[step as usize % KEPT] = (step, scales.latest);
+        }
+        Self { lag: lag as u64, state: Mutex::new(scales) }
+    }
+
+    /// Where it stands, when just the steps before `first` are settled.
+    pub fn outset(&self, first: u64) -> Result<Outset> {
+        let next = (first..first + self.lag).map(|step| self.of(step)).collect::<Result<_>>()?;
+        Ok(Outset { next, calm_steps: self.state().calm })
     }
 
     /// The scale of a step, counted from 0.
@@ -71,10 +93,11 @@ impl LossScale {
 mod tests {
     use super::*;
 
-    /// Each step's scale, in a run where those above `limit` overflow.
+    /// Each step's scale, in a run where those above `limit` overflow. It is resumed at every step.
     fn scales(lag: usize, limit: f32, steps: u64) -> Vec<f32> {
-        let scale = LossScale::new(lag);
+        let mut scale = LossScale::new(lag, 0, None);
         let step = |step| {
+            scale = LossScale::new(lag, step, Some(&scale.outset(step).unwrap()));
             let used = scale.of(step).unwrap();
             assert!(scale.of(step + lag as u64).is_err(), "that depends on this step");
             assert_eq!(scale.settle(step, used > limit).unwrap(), used > limit.max(SMALLEST));

@@ -1,27 +1,36 @@
 //! One step's data and results, shared by the caller and the executor's threads.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use rpipe_schedules::Purpose;
 
 use crate::batch::MicroBatch;
 use crate::executor::Signal;
 use crate::trace::Log;
 use crate::{Error, Result};
 
+/// A step, or a batch of an evaluation.
 pub(crate) struct Step {
-    /// From 0.
+    /// From 0, over the whole run.
     pub index: u64,
+    pub purpose: Purpose,
     pub micros: Vec<MicroBatch>,
     pub targets: usize,
     pub learning_rate: f64,
     totals: Mutex<Totals>,
     /// The last task of the update on each lane, once that is planned.
     pub updated: OnceLock<Vec<Signal>>,
-    /// Only if the step is traced.
+    /// Whether its update has begun to change the run's state.
+    pub is_updating: AtomicBool,
+    /// Only if the step is traced or timed.
     pub log: Option<Log>,
 }
 
 pub(crate) struct Totals {
     pub loss: f64,
+    /// How many targets were the likeliest token.
+    pub hits: usize,
     /// For each unit, the sum of the squares of its gradient.
     pub squares: Vec<f64>,
     /// What each target's loss was multiplied by, if it was. It is set before the norm is read.
@@ -29,10 +38,25 @@ pub(crate) struct Totals {
 }
 
 impl Step {
-    pub fn new(index: u64, micros: Vec<MicroBatch>, learning_rate: f64, units: usize) -> Self {
-        let targets = micros.iter().map(MicroBatch::targets).sum();
-        let totals = Mutex::new(Totals { loss: 0.0, squares: vec![0.0; units], loss_scale: None });
-        Self { index, micros, targets, learning_rate, totals, updated: OnceLock::new(), log: None }
+    pub fn new(index: u64, purpose: Purpose, micros: Vec<MicroBatch>, units: usize) -> Self {
+        let totals = Totals { loss: 0.0, hits: 0, squares: vec![0.0; units], loss_scale: None };
+        Self {
+            index,
+            purpose,
+            targets: micros.iter().map(MicroBatch::targets).sum(),
+            micros,
+            learning_rate: 0.0,
+            totals: Mutex::new(totals),
+            updated: OnceLock::new(),
+            is_updating: AtomicBool::new(false),
+            log: None,
+        }
+    }
+
+    /// Waits for the update, which must have been committed.
+    pub fn finished(&self) -> Result<()> {
+        let early = || Error::setup("the step has no update yet", "call `step` before `report`");
+        self.updated.get().ok_or_else(early)?.iter().try_for_each(Signal::finished)
     }
 
     /// How many times too large the sums of gradients are.
@@ -78,7 +102,28 @@ pub struct StepReport {
     pub target_tokens: usize,
 }
 
+/// How well the model predicts some targets.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Score {
+    /// The sum of their cross-entropies.
+    pub loss: f64,
+    /// How many were the likeliest token.
+    pub hits: usize,
+    /// How many there are.
+    pub targets: usize,
+}
+
 impl StepHandle {
+    /// Waits for the loss, and adds its targets to `score`.
+    pub fn add_to(&self, score: &mut Score) -> Result<()> {
+        self.loss()?;
+        let totals = self.step.totals();
+        score.loss += totals.loss;
+        score.hits += totals.hits;
+        score.targets += self.step.targets;
+        Ok(())
+    }
+
     /// Waits for the loss alone.
     pub fn loss(&self) -> Result<f64> {
         self.tallied.iter().try_for_each(Signal::finished)?;
@@ -87,8 +132,7 @@ impl StepHandle {
 
     /// Waits for the whole step, which [`crate::Trainer::step`] must have committed.
     pub fn report(&self) -> Result<StepReport> {
-        let early = || Error::setup("the step has no update yet", "call `step` before `report`");
-        self.step.updated.get().ok_or_else(early)?.iter().try_for_each(Signal::finished)?;
+        self.step.finished()?;
         let (loss, step) = (self.loss()?, &self.step);
         let loss_scale = step.totals().loss_scale.map(f64::from);
         Ok(StepReport {

@@ -22,8 +22,14 @@ pub(crate) enum Moment {
 }
 
 /// The tasks of one step, as their lanes take them.
-#[derive(Default)]
-pub(crate) struct Log(Mutex<Vec<Entry>>);
+pub(crate) struct Log(Mutex<Vec<Entry>>, Coverage);
+
+/// Which of them are logged.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Coverage {
+    All,
+    Passes,
+}
 
 struct Entry {
     timed: Timed,
@@ -39,9 +45,19 @@ pub struct Trace {
     /// In the form that a simulation gives too.
     pub timeline: Timeline,
     details: HashMap<TaskId, String>,
+    /// How many steps of the run came before the timeline's.
+    earlier: u64,
 }
 
 impl Log {
+    pub fn new(coverage: Coverage) -> Self {
+        Self(Mutex::default(), coverage)
+    }
+
+    pub fn wants(&self, task: &Task) -> bool {
+        self.1 == Coverage::All || matches!(task.action, Action::Pass(_))
+    }
+
     pub fn add(&self, task: &Task, layout: &Layout, moments: [Moment; 2]) {
         let directions =
             if let Action::Pass(pass) = &task.action { layout.directions(pass) } else { [0.0; 2] };
@@ -91,13 +107,26 @@ pub(crate) fn timings(steps: &[Arc<Step>], blueprint: &Blueprint) -> Result<Vec<
     Ok(timings)
 }
 
+/// For each worker, the nominal arithmetic of its passes in a logged step, and their seconds.
+pub(crate) fn work_done(step: &Arc<Step>, blueprint: &Blueprint) -> Result<Vec<[f64; 2]>> {
+    let mut done = vec![[0.0; 2]; blueprint.layout.workers()];
+    each_task(std::slice::from_ref(step), |step, Entry { timed, directions, .. }, time| {
+        if let (Lane::Worker(worker, _), Some((units, micro))) = (timed.id.lane, &timed.pass) {
+            done[worker][0] += blueprint.pass_flops(units, *directions, &step.micros[*micro]);
+            done[worker][1] += (time.end - time.start).as_secs_f64();
+        }
+    })?;
+    Ok(done)
+}
+
 impl Trace {
-    /// `steps` are traced ones that have ended, from the first.
+    /// `steps` are traced ones that have ended, from a trainer's first.
     pub(crate) fn new(steps: &[Arc<Step>], workers: Vec<usize>) -> Result<Self> {
         let (mut tasks, mut details) = (Vec::new(), HashMap::new());
+        let earlier = steps.first().map_or(0, |step| step.index);
         each_task(steps, |step, Entry { timed, detail, .. }, time| {
             details.insert(timed.id, detail.clone());
-            tasks.push((Timed { step: step.index, ..timed.clone() }, time));
+            tasks.push((Timed { step: step.index - earlier, ..timed.clone() }, time));
         })?;
         let first = tasks.iter().map(|(_, time)| time.start).min().unwrap_or_else(Instant::now);
         let mut lanes = BTreeMap::<_, Vec<_>>::new();
@@ -105,7 +134,7 @@ impl Trace {
             let time = (time.start - first).as_secs_f64()..(time.end - first).as_secs_f64();
             lanes.entry(timed.id.lane).or_default().push(Timed { time, ..timed });
         }
-        Ok(Self { timeline: Timeline { lanes, workers }, details })
+        Ok(Self { timeline: Timeline { lanes, workers }, details, earlier })
     }
 
     /// In the Trace Event Format, with a row for each lane.
@@ -123,7 +152,7 @@ impl Trace {
                 let event = json!({
                     "ph": "X", "name": name, "pid": pid, "tid": tid,
                     "ts": start, "dur": end.saturating_sub(start),
-                    "args": { "step": step + 1, "task": self.details[id] },
+                    "args": { "step": self.earlier + step + 1, "task": self.details[id] },
                 });
                 event.to_string()
             }));
@@ -144,7 +173,7 @@ impl Trace {
 }
 
 /// A lane's group, by number and by name, and its own name.
-fn row(lane: Lane) -> (usize, String, String) {
+pub(crate) fn row(lane: Lane) -> (usize, String, String) {
     let disk = |verb, route| {
         let what = match route {
             Route::Weights(worker) => format!("weights of worker {worker}"),
@@ -175,8 +204,8 @@ fn row(lane: Lane) -> (usize, String, String) {
 
 impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match (self.steps().start + 1, self.steps().end) {
-            (_, 0) => return write!(f, "no step has ended"),
+        match (self.earlier + self.steps().start + 1, self.earlier + self.steps().end) {
+            (first, last) if last < first => return write!(f, "no step has ended"),
             (first, last) if first == last => write!(f, "in step {first}")?,
             (first, last) => write!(f, "in steps {first} to {last}")?,
         }

@@ -1,22 +1,23 @@
 //! The engine's face: `forward_backward`, then `step`.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-use rpipe_devices::Device;
+use rpipe_devices::{Device, StreamRole};
 use rpipe_offload::{AdamW, Notice};
-use rpipe_schedules::{Action, Dispatcher, Kind, Layout, Plan, Prefetch, Validator};
+use rpipe_schedules::{Action, Dispatcher, Layout, Plan, Prefetch, Purpose, Validator};
 
 use crate::batch::{self, MicroBatch};
 use crate::executor::{self, Executor, Signal};
-use crate::export::{self, Exported};
-use crate::model::{EMBEDDING, HEAD};
-use crate::state::{Master, State};
+use crate::state::{State, Types};
 use crate::step::Step;
-use crate::trace::{self, Log};
+use crate::trace::{self, Coverage, Log};
+use crate::watch::Pace;
 use crate::{
-    Adapter, Base, Blueprint, Error, Example, Result, StepHandle, Trace, Weights, adapter,
+    Adapter, Base, Blueprint, Error, Example, Folder, Result, Resume, StepHandle, Trace, Watchdog,
+    Weights,
 };
 
 /// How far the caller may run ahead: one step is ending, one running, and one ready behind it.
@@ -36,6 +37,28 @@ pub struct Settings {
     pub seed: u64,
     /// Whether weights are sent ahead.
     pub prefetch: Prefetch,
+    /// No task is overdue sooner than this, and workers are timed this often.
+    pub patience: Duration,
+}
+
+/// What a run starts from.
+#[derive(Clone, Copy)]
+pub struct Start<'a> {
+    /// The model's own weights.
+    pub weights: &'a Weights,
+    /// An adapter to continue.
+    pub adapter: Option<&'a Adapter>,
+    /// A checkpoint of this same run, which replaces all that is trained.
+    pub resume: Option<&'a Resume>,
+}
+
+/// What a failure has left.
+#[derive(Debug)]
+pub struct Wreck {
+    /// The workers that no longer answer.
+    pub lost: Vec<usize>,
+    /// Whether the host's state is just that after [`Trainer::steps`] steps, and so can be saved.
+    pub is_whole: bool,
 }
 
 /// A run in progress. Dropping it abandons the work that has not begun, and frees everything.
@@ -46,10 +69,17 @@ pub struct Trainer {
     validator: Validator,
     /// The step whose passes are under way, and whose update is not yet committed.
     open: Option<Arc<Step>>,
+    /// The committed steps that may be unfinished, each with its serial number.
+    running: VecDeque<(u64, Arc<Step>)>,
+    /// How many steps this trainer has committed.
     steps: u64,
+    /// The same, with the batches of evaluations.
+    serial: u64,
     traced: Vec<Arc<Step>>,
+    watchdog: Watchdog,
+    pace: Pace,
     /// What has yet to be told.
-    pin_notice: Option<Notice>,
+    notices: Vec<Notice>,
 }
 
 impl Trainer {
@@ -60,22 +90,41 @@ impl Trainer {
     pub fn new(
         blueprint: Arc<Blueprint>,
         devices: Vec<Arc<dyn Device>>,
-        weights: &Weights,
-        start: Option<&Adapter>,
+        start: Start,
         settings: Settings,
     ) -> Result<Self> {
-        blueprint.model.check(weights, start)?;
-        let dispatcher = Dispatcher::new(blueprint.layout.clone(), settings.prefetch);
-        let validator = Validator::new(blueprint.layout.clone());
-        let state = Arc::new(State::load(blueprint, devices, weights, start, settings)?);
-        let (executor, pin_notice) = (executor::start(&state)?, state.pin_notice());
-        let (open, traced) = (None, Vec::new());
-        Ok(Self { executor, state, dispatcher, validator, open, steps: 0, traced, pin_notice })
+        blueprint.model.check(start.weights, start.adapter)?;
+        let state = Arc::new(State::load(Arc::clone(&blueprint), devices, start, settings)?);
+        Ok(Self {
+            executor: executor::start(&state)?,
+            dispatcher: Dispatcher::new(blueprint.layout.clone(), settings.prefetch),
+            validator: Validator::new(blueprint.layout.clone()),
+            open: None,
+            running: VecDeque::new(),
+            steps: 0,
+            serial: 0,
+            traced: Vec::new(),
+            pace: Pace::new(blueprint.layout.workers(), settings.patience),
+            watchdog: Watchdog::new(blueprint, settings.patience),
+            notices: Vec::from_iter(state.pin_notice()),
+            state,
+        })
     }
 
-    /// The slower paths that the run has had to take. Each is told once.
+    /// The slower paths that the run has had to take, and the workers that have slowed. Each is told
+    /// once.
     pub fn notices(&mut self) -> Vec<Notice> {
-        self.pin_notice.take().into_iter().chain(self.state.disk_notices()).collect()
+        self.notices.drain(..).chain(self.state.disk_notices()).collect()
+    }
+
+    /// For another thread to poll.
+    pub fn watchdog(&self) -> Watchdog {
+        self.watchdog.clone()
+    }
+
+    /// How many steps of the run are committed, a checkpoint's included.
+    pub fn steps(&self) -> u64 {
+        self.state.first_step + self.steps
     }
 
     /// Starts a step's forward and backward passes. It waits only if it is too far ahead.
@@ -84,37 +133,23 @@ impl Trainer {
         examples: &[Example],
         learning_rate: f64,
     ) -> Result<StepHandle> {
-        if self.open.is_some() {
-            let help = "call `step` after each `forward_backward`, which takes a whole step's rows";
-            return Err(Error::setup("the step before has not been committed", help));
-        }
         if !(0.0..f64::INFINITY).contains(&learning_rate) {
             let help = "give a finite learning rate of 0 or more";
             return Err(Error::setup(format!("the learning rate is {learning_rate}"), help));
         }
-        let blueprint = Arc::clone(&self.state.blueprint);
-        let Blueprint { model, hardware, micro_batch_tokens, capacity, .. } = &*blueprint;
-        batch::check(examples, model.config().vocabulary, *capacity)?;
-        let ended = (self.steps + 1).saturating_sub(STEPS_IN_FLIGHT);
-        self.executor.finish_before(ended)?;
-        if ended > 1 && ended == self.traced.len() as u64 && hardware.workers.len() > 1 {
-            self.rebalance()?;
-        }
-
-        let micros = MicroBatch::pack(examples, *micro_batch_tokens);
-        let size =
-            |m: &MicroBatch| batch::payload(model.config(), model.dtype(), m.tokens(), m.targets());
-        let plan = self.dispatcher.passes(&micros.iter().map(size).collect::<Vec<_>>());
-        let mut step = Step::new(self.steps, micros, learning_rate, model.units.len() + 1);
+        let (mut step, plan) = self.plan(Purpose::Training, examples)?;
         let most = if plan.tasks.len() > MOST_TRACED_TASKS { 2 } else { TRACED_STEPS };
-        step.log = (self.steps < most && self.steps == self.traced.len() as u64).then(Log::default);
-        let step = Arc::new(step);
-        self.traced.extend(step.log.is_some().then(|| Arc::clone(&step)));
-        let tallied = self.submit(plan, &step, |action| matches!(action, Action::Tally { .. }))?;
-        self.open = Some(Arc::clone(&step));
-        let rows = Vec::from_iter(examples.iter().map(|example| example.input_ids.len()));
-        let flops = model.flops(&rows, step.targets);
-        Ok(StepHandle { step, tallied, flops })
+        let is_traced = self.steps < most && self.steps == self.traced.len() as u64;
+        step.learning_rate = learning_rate;
+        step.log = if is_traced {
+            Some(Log::new(Coverage::All))
+        } else {
+            self.pace.wants_a_step().then(|| Log::new(Coverage::Passes))
+        };
+        let handle = self.start(step, plan, examples)?;
+        self.traced.extend(is_traced.then(|| Arc::clone(&handle.step)));
+        self.open = Some(Arc::clone(&handle.step));
+        Ok(handle)
     }
 
     /// Commits the step's update, which runs as soon as its gradients allow.
@@ -124,49 +159,108 @@ impl Trainer {
         let plan = self.dispatcher.update(self.state.clipping());
         let updated = self.submit(plan, &step, |_| true)?;
         step.updated.get_or_init(|| updated);
-        self.steps += 1;
+        self.running.push_back((self.serial, step));
+        (self.steps, self.serial) = (self.steps + 1, self.serial + 1);
         Ok(())
     }
 
+    /// Starts a batch's forward passes alone, on the weights that have every committed update. It
+    /// changes no state. Of the handle, only the loss and the score can be read.
+    pub fn evaluate(&mut self, examples: &[Example]) -> Result<StepHandle> {
+        let (step, plan) = self.plan(Purpose::Evaluation, examples)?;
+        let handle = self.start(step, plan, examples)?;
+        self.serial += 1;
+        Ok(handle)
+    }
+
     /// Waits for every committed update, and writes what is trained into `folder`: a PEFT adapter,
-    /// or the model's weights under the names and in the types that its checkpoint had.
-    pub fn save(&mut self, folder: &Path, base: &Base) -> Result<()> {
-        self.executor.finish_before(self.steps)?;
-        let State { blueprint, source, .. } = &*self.state;
-        let (model, mut tensors) = (&blueprint.model, Vec::new());
-        for unit in 0..=model.units.len() {
-            for tensor in &model.tensors(Kind::Trained, unit).list {
-                // A tied head is the embedding, and is stored twice only if it was before.
-                let tied = tensor.name == HEAD && model.config().tied_head;
-                let own = (!tied || source.stored_type(HEAD).is_some()).then_some(&*tensor.name);
-                for name in own.into_iter().chain(tied.then_some(EMBEDDING)) {
-                    let dtype = source.stored_type(name).unwrap_or(model.usual_saved_type());
-                    tensors.push(Exported { name, dtype, unit, tensor });
-                }
-            }
-        }
-        let values = &mut Master::new(&self.state, self.steps)?;
-        match model.lora() {
-            Some(lora) => adapter::write(folder, model, lora, &tensors, values, base),
-            None => export::write_model(
-                folder,
-                &tensors,
-                values,
-                blueprint.hardware.storage.shard_bytes,
-            ),
+    /// or the model's weights under the names and in the types that its files had.
+    pub fn save(&mut self, folder: &Folder, base: &Base) -> Result<()> {
+        self.finish_before(self.serial)?;
+        self.state.save_weights(folder, base, self.steps, Types::Original)
+    }
+
+    /// As [`Trainer::save`], but in f32, with all else that [`Start::resume`] needs. It seals the
+    /// folder. The passes of an open step change no state, and go on meanwhile.
+    pub fn checkpoint(
+        &mut self,
+        folder: &Folder,
+        base: &Base,
+        fingerprint: serde_json::Value,
+    ) -> Result<()> {
+        // Only the host's tasks are waited for, as a worker may have failed since.
+        self.running.iter().try_for_each(|(_, step)| step.finished())?;
+        self.state.save_weights(folder, base, self.steps, Types::Master)?;
+        self.state.save_optimizer(folder, self.steps, fingerprint)
+    }
+
+    /// After a failure: lets all tasks end, forgets the steps that did not, and tries each worker.
+    /// The trainer can then do no more than save a checkpoint.
+    pub fn salvage(&mut self) -> Wreck {
+        self.executor.drain();
+        let ended = self.running.iter().take_while(|(_, step)| step.finished().is_ok()).count();
+        let unfinished = self.running.split_off(ended);
+        self.steps -= unfinished.len() as u64;
+        let answers =
+            |device: &dyn Device| device.stream(StreamRole::Copy)?.record()?.synchronize();
+        let devices = self.state.devices.iter().enumerate();
+        Wreck {
+            lost: devices.filter(|(_, it)| answers(it.as_ref()).is_err()).map(|it| it.0).collect(),
+            is_whole: !unfinished.iter().any(|(_, step)| step.is_updating.load(Ordering::Relaxed)),
         }
     }
 
     /// Waits for those of the first few steps that are committed, and says when their tasks ran.
     pub fn trace(&mut self) -> Result<Trace> {
-        let steps = self.steps.min(self.traced.len() as u64);
-        self.executor.finish_before(steps)?;
-        Trace::new(&self.traced[..steps as usize], self.layout().used_workers())
+        let traced = &self.traced[..self.traced.len().min(self.steps as usize)];
+        traced.iter().try_for_each(|step| step.finished())?;
+        Trace::new(traced, self.layout().used_workers())
     }
 
     /// The stages that the next step will have.
     pub fn layout(&self) -> &Layout {
         self.dispatcher.layout()
+    }
+
+    /// Checks and packs a batch, waits until it is not too far ahead, and plans its passes.
+    fn plan(&mut self, purpose: Purpose, examples: &[Example]) -> Result<(Step, Plan)> {
+        if self.open.is_some() {
+            let help = "call `step` after each `forward_backward`, which takes a whole step's rows";
+            return Err(Error::setup("the step before has not been committed", help));
+        }
+        let blueprint = Arc::clone(&self.state.blueprint);
+        let Blueprint { model, hardware, micro_batch_tokens, capacity, .. } = &*blueprint;
+        batch::check(examples, model.config().vocabulary, *capacity)?;
+        self.finish_before((self.serial + 1).saturating_sub(STEPS_IN_FLIGHT))?;
+        let ended = (self.steps + 1).saturating_sub(STEPS_IN_FLIGHT);
+        let is_time = ended > 1 && ended == self.traced.len() as u64;
+        if is_time && purpose == Purpose::Training && hardware.workers.len() > 1 {
+            self.rebalance()?;
+        }
+
+        let micros = MicroBatch::pack(examples, *micro_batch_tokens);
+        let size =
+            |m: &MicroBatch| batch::payload(model.config(), model.dtype(), m.tokens(), m.targets());
+        let plan = self.dispatcher.passes_for(purpose, &Vec::from_iter(micros.iter().map(size)));
+        Ok((Step::new(self.steps(), purpose, micros, model.units.len() + 1), plan))
+    }
+
+    fn start(&mut self, step: Step, plan: Plan, examples: &[Example]) -> Result<StepHandle> {
+        let step = Arc::new(step);
+        let tallied = self.submit(plan, &step, |action| matches!(action, Action::Tally { .. }))?;
+        let rows = Vec::from_iter(examples.iter().map(|example| example.input_ids.len()));
+        let flops = self.state.blueprint.model.flops(&rows, step.targets);
+        Ok(StepHandle { step, tallied, flops })
+    }
+
+    /// Waits for all that was submitted before `serial`.
+    fn finish_before(&mut self, serial: u64) -> Result<()> {
+        self.executor.finish_before(serial)?;
+        self.watchdog.forget_before(serial);
+        while let Some((_, step)) = self.running.pop_front_if(|(own, _)| *own < serial) {
+            self.notices.extend(self.pace.judge(&step, &self.state.blueprint)?);
+        }
+        Ok(())
     }
 
     /// Moves the stages' borders, if the traced steps call for it. The first only warmed up.
@@ -191,7 +285,9 @@ impl Trainer {
         self.validator.check(&plan).map_err(bug)?;
         let wanted = plan.tasks.iter().filter(|task| wanted(&task.action));
         let last: BTreeMap<_, _> = wanted.map(|task| (task.id.lane, task.id)).collect();
-        self.executor.submit(plan, step);
+        let expected = plan.tasks.iter().map(|task| self.watchdog.expect(task, step)).collect();
+        self.executor.submit(plan, self.serial, step);
+        self.watchdog.add(expected, self.serial, |id| self.executor.signal(id));
         Ok(last.into_values().filter_map(|id| self.executor.signal(id)).collect())
     }
 }

@@ -156,8 +156,8 @@ pub(crate) struct Ops<'a> {
     pub micro: &'a MicroBatch,
     /// What each target's loss counts for in the gradient.
     pub target_weight: f32,
-    /// The key of this step's random draws.
-    pub random_key: u64,
+    /// The key of this step's random draws. Without one, nothing is dropped out.
+    pub random_key: Option<u64>,
 }
 
 impl Ops<'_> {
@@ -196,9 +196,9 @@ impl Ops<'_> {
         gradients.ok_or_else(|| Error::Fault("a forward stage has no gradients".into()))
     }
 
-    /// `[targets, 1]`.
+    /// `[targets, 2]`: see [`Op::CrossEntropy`].
     pub fn losses(&self) -> Result<Matrix> {
-        let losses = self.losses.map(|losses| losses.matrix(self.micro.targets(), 1, DType::F32));
+        let losses = self.losses.map(|losses| losses.matrix(self.micro.targets(), 2, DType::F32));
         losses.ok_or_else(|| Error::Fault("only the fused stage has losses".into()))
     }
 }

@@ -1,5 +1,6 @@
 //! The one dependency rule: of two tasks that touch the same bytes, unless both only read them,
-//! the later waits for the earlier.
+//! the later waits for the earlier. Besides, a step's norm waits for all that workers have been
+//! given: one that fails can leave others reading stale bytes, and no such gradient may be trusted.
 
 use std::ops::Range;
 
@@ -46,6 +47,10 @@ impl Hazards {
                     None => unmet.push(task),
                 }
             }
+        }
+        if matches!(action, Action::Norm { .. }) {
+            let workers = self.lengths.iter().filter(|(lane, _)| matches!(lane, Lane::Worker(..)));
+            unmet.extend(workers.map(|(&lane, length)| TaskId { lane, index: length - 1 }));
         }
         unmet.retain(|task| self.waited.get(&(lane, task.lane)) < Some(&task.index));
         unmet.sort_by_key(|task| task.lane);

@@ -99,7 +99,7 @@ impl Layout {
     /// The share of its units' forward arithmetic that a pass does, and of their backward.
     pub fn directions(&self, Pass { units, work, .. }: &Pass) -> [f64; 2] {
         match work {
-            Work::Forward { .. } | Work::Hold { .. } => [1.0, 0.0],
+            Work::Forward { .. } | Work::Hold { .. } | Work::Score { .. } => [1.0, 0.0],
             Work::Recompute { .. } => {
                 [self.recomputed(units) / self.flops(units)[0].max(f64::MIN_POSITIVE), 0.0]
             }

@@ -36,7 +36,7 @@ pub use dispatch::{Dispatcher, Prefetch};
 pub use layout::Layout;
 pub use machine::{Host, HostRates, Machine, Spill, Worker};
 pub use partition::{Dealing, Partition};
-pub use plan::{Access, Action, Lane, Pass, Plan, Route, StreamKind, Task, TaskId, Work};
+pub use plan::{Access, Action, Lane, Pass, Plan, Purpose, Route, StreamKind, Task, TaskId, Work};
 pub use planner::{Planner, Timing, TooSmall, Workload};
 pub use simulate::{Baseline, Forecast, LayerTimes, Outcome, Simulation};
 pub use tiers::{CHUNK_GRAIN, Class, SECTOR};

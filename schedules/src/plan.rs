@@ -107,13 +107,15 @@ pub enum Work {
     Backward { seed: Span, output: Span, gradients: Span },
     /// Runs the last units forward to the `losses`, overwriting `input`, and then backward.
     Fused { input: Span, losses: Span, output: Span, gradients: Span },
+    /// Runs the last units forward to the `losses`, overwriting `input`, and no further.
+    Score { input: Span, losses: Span },
 }
 
 impl Work {
     /// A word for it.
     pub fn name(&self) -> &'static str {
         match self {
-            Self::Forward { .. } | Self::Hold { .. } => "forward",
+            Self::Forward { .. } | Self::Hold { .. } | Self::Score { .. } => "forward",
             Self::Recompute { .. } => "recompute",
             Self::Backward { .. } | Self::Fused { .. } => "backward",
         }
@@ -185,6 +187,7 @@ impl Action {
                         &[(input, Read), (output, Write)]
                     }
                     Work::Recompute { input } => &[(input, Write)],
+                    Work::Score { input, losses } => &[(input, Write), (losses, Write)],
                     Work::Backward { seed, output, gradients } => {
                         &[(seed, Read), (output, Write), (gradients, Write)]
                     }
@@ -211,11 +214,22 @@ pub struct Task {
     pub after: Vec<TaskId>,
 }
 
-/// The tasks of a step's passes, or of its update, in an order that they could run in.
+/// What passes are run for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// A step's gradient.
+    Training,
+    /// Losses alone, between two steps and on the weights that have every update.
+    Evaluation,
+}
+
+/// The tasks of a step's passes, of its update or of an evaluation, in an order that they could run in.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// Which step, from 0.
+    /// Which step, from 0. An evaluation has the number of the step after it.
     pub step: u64,
+    /// What its passes are for.
+    pub purpose: Purpose,
     /// How many micro-batches the step has.
     pub micro_batches: usize,
     /// The work.

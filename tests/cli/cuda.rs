@@ -118,13 +118,6 @@ fn with_no_usable_gpu_the_cpu_trains_and_an_old_card_is_named() {
 }
 
 #[test]
-fn a_lost_gpu_ends_the_run_with_status_1() {
-    let (case, machine) = (Case::new("mistral"), StandIn::new().gpus(2).lose_gpu(1, 300));
-    let stderr = exits(1, &mut finetune(&case, &machine, &[]));
-    assert!(stderr.contains("error: cuda:1"), "{stderr}");
-}
-
-#[test]
 fn a_dropped_trainer_gives_its_memory_back_while_its_job_lives() {
     in_child(|| {
         let case = Case::new("mistral");

@@ -1,11 +1,8 @@
 //! What a run writes, and what it leaves alone.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
-
 use serde_json::json;
 
-use crate::support::{Case, WEIGHTS, answers, assert_refused, exits};
+use crate::support::{Case, LONG, WEIGHTS, answers, assert_refused, exits, start_until};
 
 #[test]
 fn metrics_have_a_line_a_step_and_an_epoch_ends_with_what_is_left() {
@@ -118,7 +115,9 @@ fn a_folder_that_another_run_holds_is_refused() {
     exits(0, &mut case.finetune(&["train.steps=1"]));
     let manifest = std::fs::File::open(case.path("run/.rpipe-run.json")).unwrap();
     manifest.lock().unwrap();
-    assert_refused(case.finetune(&[]).arg("--overwrite"), "another rpipe is running", "wait");
+    for flag in ["--overwrite", "--resume"] {
+        assert_refused(case.finetune(&[]).arg(flag), "another rpipe is running", "wait");
+    }
 }
 
 #[test]
@@ -158,15 +157,10 @@ fn a_run_that_is_all_warm_up_is_warned_of() {
 #[test]
 fn a_run_outlives_its_checkpoint_and_saves_beside_a_folder_that_appears() {
     let case = Case::new("mistral");
-    // More lines than a pipe holds, so the run cannot end before they are read.
-    let tiny = ["train.steps=2000", "train.batch_size=1", "data.max_length=4"];
-    let mut child =
-        case.finetune(&tiny).stderr(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
-    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines().map(Result::unwrap);
-    lines.find(|line| line.starts_with("step 1/")).unwrap();
+    let (mut child, lines) = start_until("step 1/", &mut case.finetune(&LONG));
     case.write("model/model.safetensors", "");
     case.write("run/adapter/notes.txt", "mine");
-    assert_eq!(lines.filter(|line| line.contains("appeared during the run")).count(), 1);
+    assert_eq!(lines.flatten().filter(|line| line.contains("appeared during the run")).count(), 1);
     assert!(child.wait().unwrap().success());
     assert_eq!(case.read("run/adapter/notes.txt"), b"mine");
     assert!(!case.tensors("run/adapter-1/adapter_model.safetensors").is_empty());

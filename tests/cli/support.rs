@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::{BufRead, BufReader, Lines};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::{Child, ChildStderr, Command, Output, Stdio};
 
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -92,6 +93,43 @@ impl Case {
             command.args(["--set", setting]);
         }
         command
+    }
+
+    /// The same with `--resume`.
+    pub fn resume(&self, settings: &[&str]) -> Command {
+        let mut command = self.finetune(settings);
+        command.arg("--resume");
+        command
+    }
+
+    /// The names in a folder, in order.
+    pub fn names(&self, relative: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(relative)).into_iter().flatten();
+        let mut names =
+            Vec::from_iter(entries.map(|it| it.unwrap().file_name().into_string().unwrap()));
+        names.sort();
+        names
+    }
+
+    /// Makes the finished run in `run` one that was killed just before its end.
+    pub fn unfinish(&self) {
+        let results =
+            ["run/adapter", "run/model"].map(|result| fs::remove_dir_all(self.path(result)));
+        assert!(results.iter().any(Result::is_ok));
+    }
+
+    /// Expects `run` to have the weights of the run in `expected`, and its metrics but for the times.
+    pub fn assert_same_run(&self, expected: &str) {
+        let [found, expected] = ["run", expected].map(|run| {
+            let weights = [WEIGHTS, "model/model.safetensors"].map(|it| format!("{run}/{it}"));
+            let mut lines = self.lines(&format!("{run}/metrics.jsonl"));
+            lines.iter_mut().for_each(|it| {
+                it.as_object_mut().unwrap().retain(|key, _| !key.ends_with("seconds"))
+            });
+            (weights.iter().find_map(|file| fs::read(self.path(file)).ok()).unwrap(), lines)
+        });
+        assert_eq!(found.1, expected.1);
+        assert!(found.0 == expected.0, "the weights differ");
     }
 
     pub fn lines(&self, relative: &str) -> Vec<Value> {
@@ -188,6 +226,17 @@ fn stderr_of(output: &Output, status: i32) -> String {
     assert!(!stderr.contains("panicked"), "{stderr}");
     stderr
 }
+
+/// Starts `command`, and reads its stderr up to a line with this `start`, or to its end.
+pub fn start_until(start: &str, command: &mut Command) -> (Child, Lines<BufReader<ChildStderr>>) {
+    let mut child = command.stderr(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    lines.find(|line| line.as_ref().unwrap().starts_with(start));
+    (child, lines)
+}
+
+/// More lines on stderr than a pipe holds, so the run cannot end before they are read.
+pub const LONG: [&str; 3] = ["train.steps=2000", "train.batch_size=1", "data.max_length=4"];
 
 /// Runs `command`, expects `status`, and returns its stderr.
 pub fn exits(status: i32, command: &mut Command) -> String {

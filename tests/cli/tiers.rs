@@ -166,7 +166,11 @@ fn a_result_too_large_for_its_disk_is_refused_at_the_start() {
         let inner = free / 17 / (32 * 3 * config["hidden_size"].as_u64().unwrap());
         (config["intermediate_size"], config["num_hidden_layers"]) = (inner.into(), 32.into());
     });
-    assert_refused(&mut command, "the result and the scratch file need", "output.dir");
+    assert_refused(
+        &mut command,
+        "the result, a checkpoint and the scratch file need",
+        "output.dir",
+    );
 }
 
 #[test]

@@ -283,11 +283,14 @@ fn cross_entropy(scene: &mut Scene, vocabulary: usize) -> Op {
     const ROWS: usize = 5;
     // Rows far from zero on both sides, where an exponential with no offset is zero or infinite.
     let logits = scene.table((ROWS, vocabulary), scene.dtype, |row, col| {
-        (row as f32 - 2.0) * 60.0 + 8.0 * crate::random::signed(row as u64, col as u64)
+        // The first row's label is its likeliest token.
+        let spread =
+            if row + col == 0 { 1.1 } else { crate::random::signed(row as u64, col as u64) };
+        (row as f32 - 2.0) * 60.0 + 8.0 * spread
     });
     let label = |row, _| (row * (vocabulary - 1) / (ROWS - 1)) as f32;
     let labels = scene.table((ROWS, 1), DType::U32, label);
-    let losses = scene.blank(ROWS, 1, DType::F32);
+    let losses = scene.blank(ROWS, 2, DType::F32);
     Op::CrossEntropy {
         logits: scene.output(logits),
         labels,

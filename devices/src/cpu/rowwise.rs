@@ -187,7 +187,8 @@ pub(super) fn cross_entropy(logits: View, labels: View, losses: View, scale: f32
         let label = labels.index(row, 0);
         let (largest, picked) = (simd::max(values), values[label]);
         let sum = simd::exp_and_sum(values, largest);
-        losses.store(row, 0, &[sum.ln() + (largest - picked)], Write::Set);
+        let hit = f32::from(picked == largest);
+        losses.store(row, 0, &[sum.ln() + (largest - picked), hit], Write::Set);
         simd::scale(values, scale / sum);
         values[label] -= scale;
         logits.save(row, values);

@@ -34,6 +34,10 @@ impl Marker for CpuEvent {
         self.time().map(drop)
     }
 
+    fn is_settled(&self) -> bool {
+        self.0.get().is_some()
+    }
+
     fn time(&self) -> Result<Instant> {
         self.0.wait().clone()
     }

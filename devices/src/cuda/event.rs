@@ -73,6 +73,10 @@ impl Marker for CudaEvent {
             .attempt("finish its work", || unsafe { result::event::synchronize(self.handle) })
     }
 
+    fn is_settled(&self) -> bool {
+        self.has_fired().unwrap_or(true)
+    }
+
     fn time(&self) -> Result<Instant> {
         let Some(reference) = &self.reference else {
             return Err(Error::Fault("only an event from `stamp` has a time".into()));

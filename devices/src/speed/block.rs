@@ -212,7 +212,7 @@ impl Builder<'_> {
 
         let targets = tokens / 32;
         let (logits, losses) =
-            (self.matrix(targets, 32 * hidden), self.typed(targets, 1, DType::F32));
+            (self.matrix(targets, 32 * hidden), self.typed(targets, 2, DType::F32));
         let labels = rows.row_range(0..targets);
         self.moves(Op::CrossEntropy { logits, labels, losses, scale: 1.0 }, &[logits, logits]);
     }

@@ -26,7 +26,7 @@ fn after(dtype: DType, case: usize) -> Option<(&'static str, Vec<f32>)> {
         bench.filled(COLS, dtype, &values)
     });
     let [out, x, y] = floats.each_ref().map(|filled| filled.matrix);
-    let [angles, losses] = [22, 1].map(|cols| bench.random(ROWS, cols, F32).matrix);
+    let [angles, losses] = [22, 2].map(|cols| bench.random(ROWS, cols, F32).matrix);
     let rows =
         bench.filled(1, U32, &(0..ROWS).rev().map(|row| row as f32).collect::<Vec<_>>()).matrix;
     let bounds = bench.filled(2, U32, &[0.0, 30.0].repeat(30)).matrix;

@@ -13,7 +13,7 @@ fn run_all_but_attention(bench: &mut Bench, dtype: DType) {
     let rows = bench.indices(&(0..TOKENS).rev().collect::<Vec<_>>(), 1);
     let mut matrix = |rows, cols, dtype| bench.carver.matrix(rows, cols, dtype);
     let [out, x, dy] = [(); 3].map(|()| matrix(TOKENS, WIDTH, dtype));
-    let [wide, angles, losses] = [WIDTH, 128, 1].map(|cols| matrix(TOKENS, cols, DType::F32));
+    let [wide, angles, losses] = [WIDTH, 128, 2].map(|cols| matrix(TOKENS, cols, DType::F32));
     let (bias, sums) = (matrix(1, WIDTH, dtype), matrix(1, WIDTH, DType::F32));
     let (epsilon, write) = (1e-6, Write::Add);
     let mut ops = vec![

@@ -7,14 +7,17 @@ mod refusal;
 mod shape;
 mod traffic;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use rpipe_devices::DType;
-use rpipe_offload::{Format, Home};
+use rpipe_offload::{BLOCK, Format, Home};
 use rpipe_schedules::{
-    Forecast, HostBuffer, Layout, Planner, Prefetch, Simulation, Span, TooSmall, Updates, Workload,
+    Forecast, HostBuffer, Kind, Layout, Planner, Prefetch, Simulation, Span, TooSmall, Updates,
+    Workload,
 };
 
+use crate::batch::MicroBatch;
 use crate::{Error, Hardware, Model, Rates, Result, batch};
 pub use advice::Change;
 pub use shape::StepShape;
@@ -136,6 +139,36 @@ impl Blueprint {
     /// About the bytes of the saved weights.
     pub fn saved_bytes(&self) -> u64 {
         (self.model.trained_parameters() * self.model.usual_saved_type().bitsize() / 8) as u64
+    }
+
+    /// About the bytes of a checkpoint.
+    pub fn checkpoint_bytes(&self) -> u64 {
+        let (model, moments) = (&self.model, self.hardware.moments.block_bytes());
+        let bytes = |unit| {
+            let tensors = model.tensors(Kind::Trained, unit);
+            tensors.elements * size_of::<f32>()
+                + tensors.elements / BLOCK * moments
+                + (self.layout.update.copies() - 1) * tensors.bytes(model.dtype())
+        };
+        (0..=model.units.len()).map(bytes).sum::<usize>() as u64
+    }
+
+    /// The arithmetic of a pass that does these shares of its units' forward and backward work. Its
+    /// fixed costs count as more tokens.
+    pub(crate) fn pass_flops(
+        &self,
+        units: &Range<usize>,
+        shares: [f64; 2],
+        micro: &MicroBatch,
+    ) -> f64 {
+        let (all, length) = (&self.model.units, micro.row_length());
+        let each = units.clone().map(|index| {
+            let tokens = if index + 1 == all.len() { micro.targets() } else { micro.tokens() };
+            let flops = all[index].flops(length, 1.0);
+            (tokens + self.hardware.workers[0].nominal.overhead_tokens) as f64
+                * (shares[0] * flops.forward + shares[1] * flops.backward)
+        });
+        each.sum()
     }
 
     /// How many typical micro-batches one of so many tokens counts for.

@@ -117,7 +117,7 @@ impl Probe {
         let [frozen, trained] = [&weights.frozen, &weights.trained].map(|it| it.bytes(dtype));
         let ([saved, _, scratch], wide) = (Room::measure(unit, tokens, dtype), DType::F32.size());
         let input = tokens * self.model.config().hidden * dtype.size();
-        [frozen, trained, weights.trained.elements * wide, saved, scratch, input, tokens * wide]
+        [frozen, trained, weights.trained.elements * wide, saved, scratch, input, 2 * tokens * wide]
             .map(|bytes| carver.region(bytes))
     }
 
@@ -143,7 +143,7 @@ impl Probe {
             batch: micro.view(batch, model.config().head_dim),
             micro,
             target_weight: 1.0,
-            random_key: 0,
+            random_key: Some(0),
         };
         let (tokens, targets, dtype) = (micro.tokens(), micro.targets(), model.dtype());
         let (x, start) = (x.matrix(tokens, model.config().hidden, dtype), ops.stream.stamp()?);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -23,22 +24,20 @@ pub(super) struct HostRunner {
     state: Arc<State>,
     /// Only lanes that may touch the disk have one.
     queue: Option<Queue>,
-    /// How many steps in a row have had a gradient that is not finite, for any other cause than
-    /// too high a loss scale.
-    failures: u32,
-    /// How many steps have been skipped.
-    all_skips: u64,
 }
 
 impl HostRunner {
     pub fn new(state: &Arc<State>, lane: Lane) -> Result<Self> {
         let needs_queue = !matches!(lane, Lane::Reduce | Lane::Update);
         let queue = needs_queue.then(|| state.disk.queue()).transpose()?;
-        Ok(Self { state: Arc::clone(state), queue, failures: 0, all_skips: 0 })
+        Ok(Self { state: Arc::clone(state), queue })
     }
 
     fn run(&mut self, action: &Action, step: &Step) -> Result<()> {
         let state = &*self.state;
+        if matches!(action, Action::Norm { .. } | Action::Update { .. }) {
+            step.is_updating.store(true, Ordering::Relaxed);
+        }
         match (action, &mut self.queue) {
             (Action::Embed { micro, table, batch, output }, Some(queue)) => {
                 embed(state, queue, &step.micros[*micro], table, batch, output)
@@ -50,8 +49,10 @@ impl HostRunner {
                 state.host(from)?.read(|slot| state.put(queue, slot, to))
             }
             (Action::Tally { micro, losses }, _) => state.read(losses, |bytes| {
-                let losses = &cast_slice::<u8, f32>(bytes)[..step.micros[*micro].targets()];
-                step.totals().loss += losses.iter().copied().map(f64::from).sum::<f64>();
+                let losses = &cast_slice::<u8, [f32; 2]>(bytes)[..step.micros[*micro].targets()];
+                let mut totals = step.totals();
+                totals.loss += losses.iter().map(|[loss, _]| f64::from(*loss)).sum::<f64>();
+                totals.hits += losses.iter().filter(|[_, hit]| *hit == 1.0).count();
             }),
             (Action::Accumulate { chunk, micros, gradient, sum }, _) => {
                 accumulate(state, step, chunk.unit, micros, gradient, sum)
@@ -68,7 +69,7 @@ impl HostRunner {
         }
     }
 
-    fn judge(&mut self, step: &Step) -> Result<()> {
+    fn judge(&self, step: &Step) -> Result<()> {
         let state = &*self.state;
         step.totals().loss_scale = state.loss_scale(step)?;
         let overflowed = !step.norm().is_finite();
@@ -76,9 +77,10 @@ impl HostRunner {
         let in_backward = overflowed && step.totals().loss.is_finite();
         let settled = state.scales.as_ref().map(|scales| scales.settle(step.index, in_backward));
         let is_curable = settled.transpose()? == Some(true);
-        self.failures = if overflowed && !is_curable { self.failures + 1 } else { 0 };
-        self.all_skips += u64::from(overflowed);
-        if self.failures < MOST_FAILURES {
+        let mut skips = state.skips();
+        skips.in_a_row = if overflowed && !is_curable { skips.in_a_row + 1 } else { 0 };
+        skips.all += u64::from(overflowed);
+        if skips.in_a_row < MOST_FAILURES {
             return Ok(());
         }
         Err(diverged(state, step, &format!("as in the {} steps before it", MOST_FAILURES - 1)))
@@ -109,7 +111,7 @@ impl HostRunner {
                 return Err(diverged(state, step, "and only a run with clipping can skip a step"));
             }
         };
-        let number = step.index + 1 - self.all_skips;
+        let number = step.index + 1 - state.skips().all;
         let update = Update { learning_rate: step.learning_rate, gradient_factor, number };
         // Biases and norm weights are the vectors, and do not decay.
         let tensors = &state.blueprint.model.tensors(Kind::Trained, chunk.unit).list;
@@ -244,7 +246,7 @@ impl Runner<Step> for HostRunner {
     fn perform(&mut self, task: &Task, step: &Step) -> Result<Option<Event>> {
         let start = Instant::now();
         self.run(&task.action, step)?;
-        if let Some(log) = &step.log {
+        if let Some(log) = step.log.as_ref().filter(|log| log.wants(task)) {
             log.add(task, &self.state.blueprint.layout, [start, Instant::now()].map(Moment::Host));
         }
         Ok(None)

@@ -59,6 +59,12 @@ impl Signal {
     pub fn finished(&self) -> Result<()> {
         self.issued()?.map_or(Ok(()), |event| event.synchronize())
     }
+
+    /// Whether it has, well or badly.
+    pub fn has_ended(&self) -> bool {
+        let outcome = self.0.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        outcome.is_some_and(|outcome| outcome.ok().flatten().is_none_or(|event| event.is_settled()))
+    }
 }
 
 /// What does one lane's tasks, each with the data `S` of its step.
@@ -79,7 +85,7 @@ struct Job<S> {
 
 struct Queue<S> {
     jobs: Sender<Job<S>>,
-    /// The step and the signal of each task that is not known to have ended.
+    /// The serial number and the signal of each task that is not known to have ended.
     pending: VecDeque<(u64, Signal)>,
     /// How many tasks came before those.
     ended: u64,
@@ -108,14 +114,14 @@ impl<S: Send + Sync + 'static> Executor<S> {
         Ok(())
     }
 
-    /// Hands each task of a valid plan to its lane.
-    pub fn submit(&mut self, plan: Plan, step: &Arc<S>) {
+    /// Hands each task of a valid plan to its lane. Serial numbers never fall.
+    pub fn submit(&mut self, plan: Plan, serial: u64, step: &Arc<S>) {
         for task in plan.tasks {
             let after = task.after.iter().filter_map(|&earlier| self.signal(earlier)).collect();
             let (id, signal) = (task.id, Signal::default());
             let job = Job { task, step: Arc::clone(step), after, signal: signal.clone() };
             let sent = self.queues.get_mut(&id.lane).is_some_and(|queue| {
-                queue.pending.push_back((plan.step, signal.clone()));
+                queue.pending.push_back((serial, signal.clone()));
                 queue.jobs.send(job).is_ok()
             });
             if !sent {
@@ -131,10 +137,10 @@ impl<S: Send + Sync + 'static> Executor<S> {
         Some(signal.clone())
     }
 
-    /// Waits for every task of the steps before `step`, and forgets them.
-    pub fn finish_before(&mut self, step: u64) -> Result<()> {
+    /// Waits for every task with a number below `serial`, and forgets them.
+    pub fn finish_before(&mut self, serial: u64) -> Result<()> {
         for Queue { pending, ended, .. } in self.queues.values_mut() {
-            let count = pending.partition_point(|(index, _)| *index < step);
+            let count = pending.partition_point(|(index, _)| *index < serial);
             if let Some(last) = count.checked_sub(1) {
                 pending[last].1.finished()?;
                 pending.drain(..count);
@@ -142,6 +148,15 @@ impl<S: Send + Sync + 'static> Executor<S> {
             }
         }
         Ok(())
+    }
+
+    /// Waits until every task has ended, however it went, and forgets them all.
+    pub fn drain(&mut self) {
+        for Queue { pending, ended, .. } in self.queues.values_mut() {
+            *ended += pending.len() as u64;
+            // A task that fails on the host may have earlier ones still running on its stream.
+            pending.drain(..).for_each(|(_, signal)| drop(signal.finished()));
+        }
     }
 }
 

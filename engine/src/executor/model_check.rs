@@ -90,6 +90,10 @@ impl Marker for Signal {
         self.finished()
     }
 
+    fn is_settled(&self) -> bool {
+        self.has_ended()
+    }
+
     fn time(&self) -> Result<std::time::Instant> {
         Err(Error::Fault("the model has no clock".into()))
     }
@@ -218,7 +222,7 @@ impl Case {
         // The caller runs two steps ahead, and forgets those before.
         let submitted = self.plans.iter().try_for_each(|plan| {
             executor.finish_before(plan.step.saturating_sub(1))?;
-            executor.submit(plan.clone(), &world);
+            executor.submit(plan.clone(), plan.step, &world);
             Ok(())
         });
         let outcome = submitted.and_then(|()| executor.finish_before(STEPS));

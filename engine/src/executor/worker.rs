@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rpipe_devices::{Carver, DType, Event, Matrix, Op, Region, Stream, StreamRole, random};
 use rpipe_offload::BLOCK;
-use rpipe_schedules::{Action, Buffer, Pass, Prefetch, Span, StreamKind, Task, Work};
+use rpipe_schedules::{Action, Buffer, Pass, Prefetch, Purpose, Span, StreamKind, Task, Work};
 
 use super::Runner;
 use crate::state::State;
@@ -112,11 +112,13 @@ impl StreamRunner {
                 Some(state.region(losses)?),
                 state.loss_scale(step)?.unwrap_or(1.0 / step.targets as f32),
             ),
+            Work::Score { losses, .. } => (Some(state.region(losses)?), 0.0),
             _ => (None, 0.0),
         };
         let run = |stream: &mut dyn Stream, share: &Share, direction: Direction, x| {
             let Share { unit, frozen, trained, gradients, .. } = *share;
-            let random_key = random::bits(state.settings.seed, step.index);
+            let random_key = (step.purpose == Purpose::Training)
+                .then(|| random::bits(state.settings.seed, step.index));
             let mut ops = Ops {
                 stream,
                 precision: model.precision(),
@@ -154,7 +156,9 @@ impl StreamRunner {
                 stream.run(Op::Copy { out: activation(output)?, x: activation(input)? })?;
                 forward(stream, activation(output)?)
             }
-            Work::Recompute { input } => forward(stream, activation(input)?),
+            Work::Recompute { input } | Work::Score { input, .. } => {
+                forward(stream, activation(input)?)
+            }
             Work::Backward { seed, output, .. } => {
                 stream.run(Op::Copy { out: activation(output)?, x: activation(seed)? })?;
                 backward(stream, activation(output)?)
@@ -190,7 +194,7 @@ fn shares<'a>(state: &'a State, pass: &Pass) -> Result<Vec<Share<'a>>> {
         Share {
             unit: model.units[index].as_ref(),
             goal: match pass.work {
-                Work::Forward { .. } => Goal::Output,
+                Work::Forward { .. } | Work::Score { .. } => Goal::Output,
                 Work::Recompute { .. } if index + 1 == pass.units.end => Goal::Saved,
                 _ => Goal::Both,
             },
@@ -215,7 +219,8 @@ impl Runner<Step> for StreamRunner {
     }
 
     fn perform(&mut self, task: &Task, step: &Step) -> Result<Option<Event>> {
-        let start = step.log.as_ref().map(|_| self.stream.stamp()).transpose()?;
+        let log = step.log.as_ref().filter(|log| log.wants(task));
+        let start = log.map(|_| self.stream.stamp()).transpose()?;
         match &task.action {
             Action::Copy { from, to } => self.copy(from, to)?,
             Action::Narrow { from, to } => {
@@ -229,7 +234,7 @@ impl Runner<Step> for StreamRunner {
             action => return Err(super::misplaced(action)),
         }
         let end = if start.is_some() { self.stream.stamp() } else { self.stream.record() }?;
-        if let Some((log, start)) = step.log.as_ref().zip(start) {
+        if let Some((log, start)) = log.zip(start) {
             log.add(
                 task,
                 &self.state.blueprint.layout,

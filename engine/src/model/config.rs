@@ -13,6 +13,8 @@ use crate::{Error, Result};
 const SUPPORTED: &str = "use a Llama, Mistral, Qwen2 or Qwen3 model (model_type llama, mistral, \
                          qwen2 or qwen3)";
 
+const FILE: &str = "config.json";
+
 /// The architecture of a dense decoder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
@@ -115,9 +117,13 @@ impl ModelConfig {
 
     /// Reads the `config.json` in `folder`.
     pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("config.json");
+        Self::parse(&Self::as_written(folder)?, &folder.join(FILE))
+    }
+
+    /// The same file, unchecked.
+    pub fn as_written(folder: &Path) -> Result<Value> {
         let help = "set model.path to a Hugging Face model's folder, or to its name on the hub";
-        Self::parse(&read_json(&path, help)?, &path)
+        read_json(&folder.join(FILE), help)
     }
 
     /// `path` is for messages.

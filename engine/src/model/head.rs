@@ -5,7 +5,7 @@ use rpipe_devices::{Matrix, Op, Region};
 
 use super::norm::Norm;
 use crate::tensors::Place;
-use crate::unit::{Flops, Ops, Room, Unit, UnitWeights};
+use crate::unit::{Flops, Goal, Ops, Room, Unit, UnitWeights};
 use crate::{Method, ModelConfig, Result};
 
 /// Targets whose logits exist at once: enough that reading the head's weights is a small cost.
@@ -79,6 +79,9 @@ impl Unit for Head {
                     .map(|m| m.row_range(rows.clone()));
             ops.product(logits, Set, 1.0, normed, weight.t())?;
             ops.run(Op::CrossEntropy { logits, labels, losses, scale: ops.target_weight })?;
+            if ops.goal == Goal::Output {
+                continue;
+            }
             ops.product(d_normed, Set, 1.0, logits, weight)?;
             if self.weight.trained {
                 ops.product(ops.gradient(self.weight)?, Add, 1.0, logits.t(), normed)?;

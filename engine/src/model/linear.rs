@@ -246,6 +246,7 @@ impl Linear {
         spare: Matrix,
         x: Matrix,
     ) -> Result<Matrix> {
+        let by = by.filter(|_| ops.random_key.is_some());
         by.map_or(Ok(x), |adapter| self.drop_out(ops, adapter, spare, Set, x).map(|()| spare))
     }
 
@@ -257,8 +258,8 @@ impl Linear {
         write: Write,
         x: Matrix,
     ) -> Result<()> {
-        let (key, first_row) =
-            (random::named(ops.random_key, &adapter.module), ops.micro.first_token as u64);
+        let key = random::named(ops.random_key.unwrap_or_default(), &adapter.module);
+        let first_row = ops.micro.first_token as u64;
         ops.run(Op::Dropout { out, x, probability: self.dropout, key, first_row, write })
     }
 }

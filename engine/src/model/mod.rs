@@ -10,13 +10,14 @@ mod projection;
 mod rope;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use rpipe_devices::{DType, Needs, Precision, fp8};
 use rpipe_schedules::{Clipping, Kind};
 
 use crate::tensors::{Tensor, Tensors};
 use crate::unit::{Below, Flops, Unit, UnitWeights};
-use crate::{Adapter, Error, Lora, Method, Result, StepShape, Targets, Weights, lora};
+use crate::{Adapter, Checkpoint, Error, Lora, Method, Result, StepShape, Targets, Weights, lora};
 pub use config::ModelConfig;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -154,6 +155,19 @@ impl Model {
         each.sum()
     }
 
+    /// Some units, in a user's terms.
+    pub(crate) fn describe(&self, units: &Range<usize>) -> String {
+        let name = |unit: usize| match unit % 2 {
+            _ if unit + 1 == self.units.len() => "the head".into(),
+            0 => format!("layer {}'s attention", unit / 2),
+            _ => format!("layer {}'s MLP", unit / 2),
+        };
+        match units.len() {
+            1 => name(units.start),
+            _ => format!("{} to {}", name(units.start), name(units.end - 1)),
+        }
+    }
+
     /// The bytes of the frozen weights that the host holds.
     pub fn frozen_bytes(&self) -> usize {
         (0..=self.units.len())
@@ -243,6 +257,16 @@ impl Model {
         }
         let help = "set lora.from to a plain LoRA adapter that was trained on this model";
         start.map_or(Ok(()), |adapter| adapter.tensors.check(self.trained(), |_| false, help))
+    }
+
+    /// Refuses a checkpoint's weights unless they are just those that are trained.
+    pub(crate) fn check_trained(&self, files: Checkpoint) -> Result<Checkpoint> {
+        let stored = Vec::from_iter(self.trained().map(|tensor| match &*tensor.name {
+            HEAD if self.config.tied_head => Tensor { name: EMBEDDING.into(), ..tensor.clone() },
+            _ => tensor.clone(),
+        }));
+        files.check(stored.iter(), |_| false, "resume with the recipe.toml that is in it")?;
+        Ok(files)
     }
 }
 

@@ -1,20 +1,24 @@
 //! All that a run keeps, on each of the three tiers, and the ways to reach a span of it.
 
 mod master;
+mod restore;
+mod save;
 mod start;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rpipe_devices::{DType, Device, HostArena, Region};
 use rpipe_offload::{BLOCK, Disk, DiskFile, Extent, Notice, Optimizer, Queue, SECTOR, Tiers};
 use rpipe_schedules::{Buffer, Chunk, Clipping, DeviceBuffer, HostBuffer, Kind, Span};
 
 use crate::loss_scale::LossScale;
+use crate::resume::Skips;
 use crate::source::Source;
 use crate::step::Step;
-use crate::{Adapter, Blueprint, Error, Result, Settings, Weights};
-pub(crate) use master::Master;
+use crate::{Blueprint, Error, Result, Settings, Start};
+use master::Master;
+pub(crate) use save::Types;
 
 /// Frozen weights that are read at a time to be packed: 2 MiB in f32.
 const PACKED_AT_ONCE: usize = 1 << 19;
@@ -28,32 +32,41 @@ pub(crate) struct State {
     pub optimizer: Optimizer,
     /// Only in f16.
     pub scales: Option<LossScale>,
+    /// How many steps the run had taken before this was loaded.
+    pub first_step: u64,
+    skips: Mutex<Skips>,
     pub disk: Disk,
     pub source: Source,
     tiers: Tiers<DeviceBuffer, HostBuffer>,
 }
 
 impl State {
-    /// `weights` and `start` must have passed [`crate::Model::check`].
+    /// `start` must have passed [`crate::Model::check`].
     pub fn load(
         blueprint: Arc<Blueprint>,
         devices: Vec<Arc<dyn Device>>,
-        weights: &Weights,
-        start: Option<&Adapter>,
+        start: Start,
         settings: Settings,
     ) -> Result<Self> {
         let Blueprint { model, hardware, layout, capacity, .. } = &*blueprint;
         let disk = Disk::new(hardware.storage.disk.clone());
-        let source = Source::open(weights, model.config().tied_head, &disk)?;
+        let source = Source::open(start.weights, model.config().tied_head, &disk)?;
         let scratch = hardware.storage.offload_dir.as_deref().map(|folder| (&disk, folder));
         scratch.inspect(|(_, folder)| rpipe_offload::sweep(folder));
         let on_each =
             Vec::from_iter((0..layout.workers()).map(|at| layout.device_buffers(at).collect()));
+        let record = start.resume.map(|resume| &resume.record);
+        let first_step = record.map_or(0, |record| record.step);
+        let outset = record.and_then(|record| record.loss_scale.as_ref());
         let state = Self {
             tiers: Tiers::new(&devices, &on_each, blueprint.homes().into_iter(), scratch)?,
             angles: model.config().rope.angles(*capacity),
             optimizer: Optimizer::new(settings.adam, blueprint.format())?,
-            scales: model.scales_loss().then(|| LossScale::new(layout.update.copies())),
+            scales: model
+                .scales_loss()
+                .then(|| LossScale::new(layout.update.copies(), first_step, outset)),
+            first_step,
+            skips: Mutex::new(record.map(|record| record.skips).unwrap_or_default()),
             blueprint,
             settings,
             devices,
@@ -71,6 +84,16 @@ impl State {
 
     pub fn pin_notice(&self) -> Option<Notice> {
         self.tiers.notice()
+    }
+
+    pub fn skips(&self) -> MutexGuard<'_, Skips> {
+        self.skips.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Every trained chunk, in the order that a checkpoint has them.
+    fn stored_chunks(&self) -> impl Iterator<Item = Chunk> {
+        let Blueprint { model, layout, .. } = &*self.blueprint;
+        (0..=model.units.len()).flat_map(|unit| layout.chunks(Kind::Trained, unit))
     }
 
     /// A chunk's elements in its unit.

@@ -6,40 +6,45 @@ use rpipe_offload::Queue;
 use rpipe_schedules::{Chunk, HostBuffer, Kind};
 
 use super::State;
+use super::restore::Restorer;
 use crate::model::{EMBEDDING, HEAD};
 use crate::source::Piece;
-use crate::{Adapter, Blueprint, Error, Result, lora};
+use crate::{Adapter, Blueprint, Error, Result, Start, lora};
 
 impl State {
-    pub(super) fn fill(&self, start: Option<&Adapter>) -> Result<()> {
+    pub(super) fn fill(&self, start: Start) -> Result<()> {
         let queue = &mut self.disk.queue()?;
+        let mut restorer = start.resume.map(|resume| Restorer::open(self, resume)).transpose()?;
         self.fill_frozen(queue)?;
         let (layout, format) = (&self.blueprint.layout, self.blueprint.format());
         let block = layout.costs.block;
         let [master, weights, state] =
             [block.sum, block.weights, block.state].map(|size| self.spare(Kind::Trained, size));
         let (master, weights, state) = (master?, weights?, state?);
-        for chunk in layout.all_chunks(Kind::Trained) {
+        for chunk in self.stored_chunks() {
             let bytes = |size| layout.extent(Kind::Trained, chunk, size).len();
-            master.write(|master| {
+            let (of_weights, of_state) =
+                (..layout.weights_extent(Kind::Trained, chunk).len(), ..bytes(block.state));
+            let home = |copy| layout.home(HostBuffer::Trained { chunk, copy });
+            let mut fill = |master: &mut [u8], weights: &mut [u8], state: &mut [u8]| {
                 let master = cast_slice_mut(&mut master[..bytes(block.sum)]);
-                self.first_values(queue, chunk, start, master)?;
-                let (of_weights, of_state) =
-                    (..layout.weights_extent(Kind::Trained, chunk).len(), ..bytes(block.state));
-                weights.write(|weights| {
-                    state.write(|state| {
-                        let (weights, state) = (&mut weights[of_weights], &mut state[of_state]);
-                        format.start(master, self.packed(Kind::Trained, chunk), weights, state);
-                    })
-                });
-                Ok(())
-            })?;
-            state
-                .read(|state| self.put(queue, state, &layout.home(HostBuffer::State { chunk })))?;
-            for copy in 0..layout.update.copies() {
-                let home = layout.home(HostBuffer::Trained { chunk, copy });
-                weights.read(|weights| self.put(queue, weights, &home))?;
-            }
+                master.fill(0.0);
+                match &restorer {
+                    Some(restorer) => restorer.master(queue, chunk, master)?,
+                    None => self.first_values(queue, chunk, start.adapter, master)?,
+                }
+                let packed = self.packed(Kind::Trained, chunk);
+                format.start(master, packed, &mut weights[of_weights], &mut state[of_state]);
+                // The first step reads copy 0, and any other copy is the newest.
+                (1..layout.update.copies())
+                    .try_for_each(|at| self.put(queue, weights, &home(at)))?;
+                if let Some(restorer) = &mut restorer {
+                    restorer.rest(&mut state[of_state], &mut weights[of_weights])?;
+                }
+                self.put(queue, weights, &home(0))?;
+                self.put(queue, state, &layout.home(HostBuffer::State { chunk }))
+            };
+            master.write(|m| weights.write(|w| state.write(|s| fill(m, w, s))))?;
         }
         Ok(())
     }
@@ -71,7 +76,6 @@ impl State {
     ) -> Result<()> {
         let (model, elements) = (&self.blueprint.model, self.elements(Kind::Trained, chunk));
         let tensors = model.tensors(Kind::Trained, chunk.unit);
-        values.fill(0.0);
         if model.lora().is_some() {
             for (tensor, Piece { elements, at, .. }) in tensors.overlaps(elements, 0) {
                 let values = &mut values[at..][..elements.len()];

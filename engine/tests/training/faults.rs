@@ -7,7 +7,7 @@ use rpipe_devices::cpu::Options;
 use rpipe_devices::{Device, Error, Event, HostBuffer, Op, Operand, Region, Result, Stream};
 use rpipe_engine::{Placement, UpdateMode};
 
-use crate::support::{Job, Wrapped, cpu, varied_steps};
+use crate::support::{Job, Wrapped, checkpoint, cpu, saved, varied_steps};
 
 /// Sees each product that adds to a gradient, with how many came before it and its scale.
 type Tamper = Arc<dyn Fn(usize, &mut f32) -> Result<()> + Send + Sync>;
@@ -77,6 +77,20 @@ fn with_clipping_an_infinite_gradient_skips_the_step_and_changes_no_state() {
     assert_eq!(finite, [true, false, true, true]);
     steps.remove(1);
     assert!(found.files == Job::default().train(&steps).unwrap().files);
+}
+
+#[test]
+fn a_checkpoint_remembers_that_a_step_was_skipped() {
+    let steps = varied_steps(4);
+    let job = job_with_an_infinity();
+    let mut trainer = job.trainer(&steps, None, None).unwrap();
+    job.take(&mut trainer, &steps[..2]).unwrap();
+    let (resume, _folder) = checkpoint(&mut trainer);
+    let mut resumed = Job::default().trainer(&steps, None, Some(&resume)).unwrap();
+    for trainer in [&mut trainer, &mut resumed] {
+        job.take(trainer, &steps[2..]).unwrap();
+    }
+    assert!(saved(&mut trainer).unwrap() == saved(&mut resumed).unwrap());
 }
 
 #[test]

@@ -163,11 +163,14 @@ struct Ticking {
     now: Instant,
 }
 
-struct Stamp(Event, Instant);
+pub struct Stamp(pub Event, pub Instant);
 
 impl Marker for Stamp {
     fn synchronize(&self) -> Result<()> {
         self.0.synchronize()
+    }
+    fn is_settled(&self) -> bool {
+        self.0.is_settled()
     }
     fn time(&self) -> Result<Instant> {
         Ok(self.1)

@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rpipe_devices::cpu::{Cpu, Options};
 use rpipe_devices::{
     Device, HostMemory, Needs, Nominal, Precision, Region, Stream, StreamRole, random,
 };
 use rpipe_engine::{
-    AdamW, Adapter, Base, Blueprint, Clipping, Example, Hardware, Layout, Lora, Method, Model,
-    ModelConfig, Moments, Prefetch, Result, Settings, StepReport, StepShape, Storage, Targets,
-    Trace, Trainer, UpdateMode, Updates, Weights, Worker,
+    AdamW, Adapter, Base, Blueprint, Clipping, Example, Folder, Hardware, Layout, Lora, Method,
+    Model, ModelConfig, Moments, Prefetch, Result, Resume, Settings, Start, StepReport, StepShape,
+    Storage, Targets, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
 };
 use serde_json::json;
 
@@ -135,7 +136,13 @@ impl Default for Job {
                 micro_batch_tokens: Some(24),
                 round_size: Some(3),
             },
-            settings: Settings { adam, max_grad_norm: Some(0.05), seed: 3, prefetch: Prefetch::On },
+            settings: Settings {
+                adam,
+                max_grad_norm: Some(0.05),
+                seed: 3,
+                prefetch: Prefetch::On,
+                patience: Duration::MAX,
+            },
             precision: Precision::F32,
             update: UpdateMode::Exact,
             trained: Trained::Adapter,
@@ -204,32 +211,47 @@ impl Job {
             }
             Adapter::open(folder.path()).unwrap()
         });
-        let blueprint = Arc::new(self.blueprint(steps)?);
-        let mut trainer = Trainer::new(
-            blueprint,
-            self.devices.clone(),
-            &Weights::Random(1),
-            start.as_ref(),
-            self.settings,
-        )?;
+        let mut trainer = self.trainer(steps, start.as_ref(), None)?;
+        let reports = self.take(&mut trainer, steps)?;
+        let files = saved(&mut trainer)?;
+        Ok(Outcome { reports, files, trace: trainer.trace()?, layout: trainer.layout().clone() })
+    }
+
+    pub fn trainer(
+        &self,
+        steps: &[Vec<Row>],
+        adapter: Option<&Adapter>,
+        resume: Option<&Resume>,
+    ) -> Result<Trainer> {
+        let start = Start { weights: &Weights::Random(1), adapter, resume };
+        Trainer::new(Arc::new(self.blueprint(steps)?), self.devices.clone(), start, self.settings)
+    }
+
+    pub fn take(&self, trainer: &mut Trainer, steps: &[Vec<Row>]) -> Result<Vec<StepReport>> {
         let mut handles = Vec::new();
         for rows in steps {
-            let examples =
-                rows.iter().map(|row| Example { input_ids: &row.ids, labels: &row.labels });
-            handles
-                .push(trainer.forward_backward(&examples.collect::<Vec<_>>(), self.learning_rate)?);
+            handles.push(trainer.forward_backward(&examples(rows), self.learning_rate)?);
             trainer.step()?;
         }
-        let reports = handles.iter().map(|handle| handle.report()).collect::<Result<_>>()?;
-        let saved = tempfile::tempdir().unwrap();
-        trainer.save(saved.path(), &Base::default())?;
-        let files = std::fs::read_dir(saved.path()).unwrap().map(|entry| entry.unwrap());
-        let files = files.map(|file| (file.file_name(), std::fs::read(file.path()).unwrap()));
-        Ok(Outcome {
-            reports,
-            files: files.collect(),
-            trace: trainer.trace()?,
-            layout: trainer.layout().clone(),
-        })
+        handles.iter().map(|handle| handle.report()).collect()
     }
+}
+
+pub fn examples(rows: &[Row]) -> Vec<Example<'_>> {
+    rows.iter().map(|row| Example { input_ids: &row.ids, labels: &row.labels }).collect()
+}
+
+/// The files of the result.
+pub fn saved(trainer: &mut Trainer) -> Result<BTreeMap<OsString, Vec<u8>>> {
+    let saved = tempfile::tempdir().unwrap();
+    trainer.save(&Folder::new(saved.path()), &Base::default())?;
+    let files = std::fs::read_dir(saved.path()).unwrap().map(|entry| entry.unwrap());
+    Ok(files.map(|file| (file.file_name(), std::fs::read(file.path()).unwrap())).collect())
+}
+
+/// A checkpoint, which lasts as long as its folder.
+pub fn checkpoint(trainer: &mut Trainer) -> (Resume, tempfile::TempDir) {
+    let folder = tempfile::tempdir().unwrap();
+    trainer.checkpoint(&Folder::new(folder.path()), &Base::default(), json!({})).unwrap();
+    (Resume::open(folder.path()).ok().unwrap(), folder)
 }

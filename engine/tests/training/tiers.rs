@@ -86,6 +86,9 @@ impl Marker for WatchedEvent {
         }
         self.inner.synchronize()
     }
+    fn is_settled(&self) -> bool {
+        self.inner.is_settled()
+    }
     fn time(&self) -> Result<Instant> {
         self.inner.time()
     }

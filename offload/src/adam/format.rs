@@ -21,7 +21,8 @@ pub enum Moments {
 }
 
 impl Moments {
-    pub(super) const fn block_bytes(self) -> usize {
+    /// The bytes of both moments of a [`BLOCK`].
+    pub const fn block_bytes(self) -> usize {
         match self {
             Self::F32 => 2 * size_of::<[f32; BLOCK]>(),
             Self::EightBit => eight_bit::BYTES,
@@ -85,6 +86,12 @@ impl Format {
             Precision::Bf16 => self.join::<u16>(weights, state, master),
             Precision::F16 | Precision::Fp8 => self.join::<()>(&[], state, master),
         }
+    }
+
+    /// The moments of each block of `state`. Checkpoints store these bytes as they are.
+    pub fn moments(self, state: &mut [u8]) -> impl Iterator<Item = &mut [u8]> {
+        let records = state.chunks_exact_mut(self.state_bytes(BLOCK));
+        records.map(move |record| &mut record[..self.moments.block_bytes()])
     }
 
     /// Writes weights anew from a `state` that has the whole master.

@@ -1,5 +1,6 @@
 //! The slower engine: blocking calls on a few threads.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread::{self, Scope};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
@@ -19,7 +20,8 @@ struct Threads<'scope, 'env, 'a> {
     scope: &'scope Scope<'scope, 'env>,
     count: usize,
     started: (Sender<Piece<'a>>, Receiver<Piece<'a>>),
-    finished: (Sender<Finished<'a>>, Receiver<Finished<'a>>),
+    /// A thread's panic comes back this way too, or the caller would wait for ever.
+    finished: (Sender<thread::Result<Finished<'a>>>, Receiver<thread::Result<Finished<'a>>>),
 }
 
 impl<'scope, 'a: 'scope> Engine<'a> for Threads<'scope, '_, 'a> {
@@ -27,7 +29,8 @@ impl<'scope, 'a: 'scope> Engine<'a> for Threads<'scope, '_, 'a> {
         self.started.0.send(piece).expect("the engine holds a receiver");
         if self.count < THREADS {
             let (started, finished) = (self.started.1.clone(), self.finished.0.clone());
-            let serve = move || started.iter().all(|piece| finished.send(piece.finished()).is_ok());
+            let attempt = |piece: Piece<'a>| catch_unwind(AssertUnwindSafe(|| piece.finished()));
+            let serve = move || started.iter().all(|piece| finished.send(attempt(piece)).is_ok());
             let thread = thread::Builder::new().name("rpipe-disk".into());
             self.count += usize::from(thread.spawn_scoped(self.scope, serve).is_ok());
         }
@@ -37,7 +40,7 @@ impl<'scope, 'a: 'scope> Engine<'a> for Threads<'scope, '_, 'a> {
         // At a container's limit of threads, the caller does the work.
         match self.count {
             0 => self.started.1.recv().map(Piece::finished),
-            _ => self.finished.1.recv(),
+            _ => self.finished.1.recv().map(|it| it.unwrap_or_else(|panic| resume_unwind(panic))),
         }
         .expect("the engine holds a sender")
     }

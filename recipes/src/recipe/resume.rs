@@ -4,7 +4,8 @@ use std::path::Path;
 
 use toml::Value;
 
-use super::{ModelPath, Precision, Recipe, write};
+use super::Precision::{Auto, Bf16, F32};
+use super::{ModelPath, Recipe, write};
 use crate::error::excerpt;
 use crate::{Error, Result};
 
@@ -51,9 +52,10 @@ impl Recipe {
 }
 
 fn changes(earlier: &Recipe, now: &Recipe) -> Vec<String> {
+    let precisions = (earlier.train.precision, now.train.precision);
     let is_free = |key: &str| {
         FREE.iter().any(|free| key == *free || free.ends_with('.') && key.starts_with(free))
-            || key == "train.precision" && now.train.precision == Precision::Auto
+            || key == "train.precision" && matches!(precisions, (F32 | Bf16, Auto))
     };
     let [before, after] = [earlier, now].map(settings);
     let value = |all: &[(String, Value)], key: &str| {

@@ -11,8 +11,8 @@ use foldhash::HashMap;
 use crate::hazards::Hazards;
 use crate::window::Window;
 use crate::{
-    Action, Buffer, Chunk, Clipping, HostBuffer, Kind, Lane, Layout, Payload, Plan, Ring, Route,
-    Span, StreamKind, Task, TaskId,
+    Action, Buffer, Chunk, Clipping, HostBuffer, Kind, Lane, Layout, Payload, Plan, Purpose, Ring,
+    Route, Span, StreamKind, Task, TaskId,
 };
 
 /// Whether a stage's weights are fetched while the worker is still busy with the stage before.
@@ -34,6 +34,7 @@ pub struct Dispatcher {
     hazards: Hazards,
     tasks: Vec<Task>,
     step: u64,
+    purpose: Purpose,
     micro_batches: usize,
     rounds: usize,
     /// How often each set of slots has been taken from, by its first slot.
@@ -76,6 +77,7 @@ impl Dispatcher {
             hazards: Hazards::default(),
             tasks: Vec::new(),
             step: 0,
+            purpose: Purpose::Training,
             micro_batches: 0,
             rounds: 0,
             taken: HashMap::default(),
@@ -103,7 +105,12 @@ impl Dispatcher {
 
     /// The forward and backward passes of the next step. [`Dispatcher::update`] must follow.
     pub fn passes(&mut self, micro_batches: &[Payload]) -> Plan {
-        self.micro_batches = micro_batches.len();
+        self.passes_for(Purpose::Training, micro_batches)
+    }
+
+    /// The same, or an evaluation's forward passes, which no update follows.
+    pub fn passes_for(&mut self, purpose: Purpose, micro_batches: &[Payload]) -> Plan {
+        (self.purpose, self.micro_batches) = (purpose, micro_batches.len());
         let (kind, unit) = match self.layout.costs.embedding_owner() {
             Some(unit) => (Kind::Trained, unit),
             None => (Kind::Frozen, self.layout.costs.units.len()),
@@ -119,7 +126,7 @@ impl Dispatcher {
             for turn in 0..self.layout.partition.turns() {
                 abreast.iter().for_each(|round| self.take_turn(round, turn));
             }
-            if kind == Kind::Trained {
+            if kind == Kind::Trained && purpose == Purpose::Training {
                 abreast.iter().for_each(|round| self.embed_backward(unit, round));
             }
         }
@@ -164,11 +171,17 @@ impl Dispatcher {
         (self.step % self.layout.update.copies() as u64) as usize
     }
 
-    /// The home of the weights that this step reads.
+    /// The copy that has every update so far, which the next step will read.
+    fn newest(&self) -> usize {
+        (self.copy() + 1) % self.layout.update.copies()
+    }
+
+    /// The home of the weights that these passes read.
     fn weights(&self, kind: Kind, chunk: Chunk) -> Span {
+        let copy = if self.purpose == Purpose::Training { self.copy() } else { self.newest() };
         self.layout.home(match kind {
             Kind::Frozen => HostBuffer::Frozen { chunk },
-            Kind::Trained => HostBuffer::Trained { chunk, copy: self.copy() },
+            Kind::Trained => HostBuffer::Trained { chunk, copy },
         })
     }
 
@@ -182,7 +195,7 @@ impl Dispatcher {
 
     /// The home of the input of `unit`, if a backward stage will start from it.
     fn kept(&self, Seated { seat, kept_seat, size, .. }: Seated, unit: usize) -> Option<Span> {
-        let place = self.layout.kept_place(unit)?;
+        let place = self.layout.kept_place(unit).filter(|_| self.purpose == Purpose::Training)?;
         let seat = if place == 0 { seat } else { kept_seat };
         Some(self.layout.home(HostBuffer::Kept { seat, place }).front(size.activation))
     }
@@ -243,6 +256,6 @@ impl Dispatcher {
 
     fn plan(&mut self) -> Plan {
         let tasks = std::mem::take(&mut self.tasks);
-        Plan { step: self.step, micro_batches: self.micro_batches, tasks }
+        Plan { step: self.step, purpose: self.purpose, micro_batches: self.micro_batches, tasks }
     }
 }

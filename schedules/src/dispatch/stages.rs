@@ -7,19 +7,26 @@ use super::{Dispatcher, Round, Seated};
 use crate::arena::SLOTS;
 use crate::partition::Role;
 use crate::{
-    Action, Buffer, DeviceBuffer, HostBuffer, Kind, Lane, Pass, Ring, Route, Span, StreamKind, Work,
+    Action, Buffer, DeviceBuffer, HostBuffer, Kind, Lane, Pass, Purpose, Ring, Route, Span,
+    StreamKind, Work,
 };
 
 impl Dispatcher {
     pub(super) fn take_turn(&mut self, round: &Round, number: usize) {
         let (role, slices) = (self.layout.partition.turn(number).1, self.layout.partition.slices);
         let (first, stride) = if let Role::Fused(slice) = role { (slice, slices) } else { (0, 1) };
+        let is_evaluation = self.purpose == Purpose::Evaluation;
+        if is_evaluation && role == Role::Backward {
+            return;
+        }
         // A short round may leave a slice nothing.
         if first < round.seated.len() {
             let turn = self.begin(round, number);
             let own = round.seated.iter().copied().skip(first).step_by(stride);
             if role == Role::Forward {
                 own.for_each(|seated| self.forward(&turn, seated));
+            } else if is_evaluation {
+                own.for_each(|seated| self.score(&turn, seated));
             } else {
                 let gradients = self.clear(&turn);
                 own.for_each(|seated| self.backward(&turn, seated, &gradients));
@@ -60,6 +67,16 @@ impl Dispatcher {
             }
             start = end;
         }
+    }
+
+    fn score(&mut self, turn: &Turn, seated: Seated) {
+        let worker = turn.worker;
+        let batch = self.upload(worker, self.batch(seated), DeviceBuffer::Batch);
+        let input = self.upload(worker, self.transit(seated), DeviceBuffer::Input);
+        let losses = self.slot(worker, DeviceBuffer::Losses, seated.size.losses);
+        let work = Work::Score { input, losses: losses.clone() };
+        self.pass(turn, turn.units.clone(), seated, &batch, work);
+        self.download(worker, &losses, self.losses(seated));
     }
 
     fn backward(&mut self, turn: &Turn, seated: Seated, gradients: &Span) {

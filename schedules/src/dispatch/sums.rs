@@ -40,11 +40,9 @@ impl Dispatcher {
     }
 
     pub(super) fn update_unit(&mut self, unit: usize) {
-        // The newest weights are those that the next step will read.
-        let newest = (self.copy() + 1) % self.layout.update.copies();
         for chunk in self.layout.chunks(Kind::Trained, unit) {
             let state_home = self.layout.home(HostBuffer::State { chunk });
-            let before = self.layout.home(HostBuffer::Trained { chunk, copy: newest });
+            let before = self.layout.home(HostBuffer::Trained { chunk, copy: self.newest() });
             let after = self.weights(Kind::Trained, chunk);
             let state = self.load(&state_home, Ring::UpdateState, Route::Updates);
             let from = self.load(&before, Ring::UpdateWeights, Route::Updates);

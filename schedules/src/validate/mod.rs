@@ -9,7 +9,8 @@ use foldhash::HashMap;
 
 use crate::hazards::Hazards;
 use crate::{
-    Action, Buffer, Chunk, Embedding, HostBuffer, Kind, Lane, Layout, Plan, Span, StreamKind, Task,
+    Action, Buffer, Chunk, Embedding, HostBuffer, Kind, Lane, Layout, Plan, Purpose, Span,
+    StreamKind, Task,
 };
 
 /// A plan that must not run.
@@ -74,6 +75,7 @@ pub struct Validator {
     /// The next losses to be tallied.
     tallied: Micro,
     step: u64,
+    purpose: Purpose,
     micro_batches: usize,
 }
 
@@ -109,13 +111,15 @@ impl Validator {
             hazards: Hazards::default(),
             tallied: (0, 0),
             step: 0,
+            purpose: Purpose::Training,
             micro_batches: 0,
         }
     }
 
     /// Accepts the next plan, or says what is wrong with it.
     pub fn check(&mut self, plan: &Plan) -> Result<(), Invalid> {
-        (self.step, self.micro_batches) = (plan.step, plan.micro_batches);
+        (self.step, self.purpose, self.micro_batches) =
+            (plan.step, plan.purpose, plan.micro_batches);
         let invalid = |problem| Invalid { step: plan.step, problem };
         for task in &plan.tasks {
             let checked = self.place(task).and_then(|()| self.replay(&task.action));
@@ -229,7 +233,9 @@ impl Validator {
 
     /// The version of a chunk that this step must read.
     fn weights(&self, kind: Kind, chunk: Chunk) -> Value {
-        let updates = (self.step + 1).saturating_sub(self.layout.update.copies() as u64);
+        let lag =
+            if self.purpose == Purpose::Training { self.layout.update.copies() - 1 } else { 0 };
+        let updates = self.step.saturating_sub(lag as u64);
         match kind {
             Kind::Frozen => Value::Frozen(chunk),
             Kind::Trained => Value::Trained { chunk, updates },
@@ -237,8 +243,12 @@ impl Validator {
     }
 
     /// Checks that the plan leaves every result at its home.
-    fn complete(&self, plan: &Plan) -> Check {
+    fn complete(&mut self, plan: &Plan) -> Check {
         ensure(self.tallied == (self.step + 1, 0), "a micro-batch's losses are never tallied")?;
+        if self.purpose == Purpose::Evaluation {
+            self.tallied = (self.step, 0);
+            return Ok(());
+        }
         let is_update = plan.tasks.iter().any(|task| task.id.lane == Lane::Update);
         let is_norm = |task: &Task| matches!(task.action, Action::Norm { .. });
         ensure(!is_update || plan.tasks.iter().any(is_norm), "the norm is never taken")?;

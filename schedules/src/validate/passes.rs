@@ -9,7 +9,8 @@ impl Validator {
         self.operands(of, pass)?;
         let first = Value::Input { of, unit: units.start };
         let is_last = units.end == self.layout.costs.units.len();
-        ensure(is_last == matches!(pass.work, Work::Fused { .. }), "only the last stage is fused")?;
+        let has_losses = matches!(pass.work, Work::Fused { .. } | Work::Score { .. });
+        ensure(is_last == has_losses, "only the last stage is fused")?;
         self.write(&pass.scratch, None);
         let memo = |unit: usize| (self.layout.costs.units[unit].memo, Value::Memo { of, unit });
         for (span, memo) in places(&pass.memos, self.layout.remembered_of(units).map(memo))? {
@@ -34,6 +35,12 @@ impl Validator {
             Work::Recompute { input } => {
                 self.expect(input, first)?;
                 self.write(input, None);
+                self.save(of, pass)
+            }
+            Work::Score { input, losses } => {
+                self.expect(input, first)?;
+                self.write(input, None);
+                self.write(losses, Some(Value::Losses(of)));
                 self.save(of, pass)
             }
             Work::Backward { seed, output, gradients } => {

@@ -5,17 +5,16 @@ mod failure;
 mod finetune;
 mod plan;
 mod progress;
-mod run_folder;
+mod signals;
 mod simulate;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
-use rpipe::Recipe;
+use rpipe::{EarlierRun, Recipe};
 
 use failure::{Failure, Result};
-use run_folder::EarlierRun;
 use simulate::{Schedule, Update};
 
 /// Fine-tune large language models on one machine with consumer GPUs.
@@ -32,6 +31,9 @@ enum Command {
     Finetune {
         #[command(flatten)]
         recipe: RecipeArguments,
+        /// Go on from the newest sound checkpoint in output.dir, or start if there is none
+        #[arg(long, conflicts_with = "overwrite")]
+        resume: bool,
         /// Replace an earlier run in output.dir
         #[arg(long)]
         overwrite: bool,
@@ -105,13 +107,17 @@ enum Format {
     Json,
 }
 
-fn run(command: Command) -> Result<()> {
+fn run(command: Command) -> Result<ExitCode> {
     let format = |json| if json { Format::Json } else { Format::Text };
-    match command {
-        Command::Finetune { recipe, overwrite } => finetune::run(
-            &recipe.load()?,
-            if overwrite { EarlierRun::Replace } else { EarlierRun::Refuse },
-        ),
+    let done = match command {
+        Command::Finetune { recipe, resume, overwrite } => {
+            let earlier = match (resume, overwrite) {
+                (true, _) => EarlierRun::Resume,
+                (_, true) => EarlierRun::Replace,
+                _ => EarlierRun::Refuse,
+            };
+            return finetune::run(&recipe.load()?, earlier);
+        }
         Command::Plan { recipe, machine, svg, json } => {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
@@ -123,9 +129,12 @@ fn run(command: Command) -> Result<()> {
             let speeds = if speed { doctor::Speeds::Timed } else { doctor::Speeds::Untimed };
             doctor::examine(&disk, speeds, format(json))
         }
-    }
+    };
+    done.map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    run(Arguments::parse().command).map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    let bug = |panic: Box<_>| Err(rpipe_engine::Error::from_panic(&*panic).into());
+    let ended = std::panic::catch_unwind(|| run(Arguments::parse().command)).unwrap_or_else(bug);
+    ended.unwrap_or_else(Failure::report)
 }

@@ -56,6 +56,8 @@ impl Preparing {
 pub struct Training {
     bar: ProgressBar,
     steps: u64,
+    /// How many of them this has shown.
+    shown: u64,
     skipped: u64,
     tokens: usize,
     flops: f64,
@@ -65,12 +67,13 @@ pub struct Training {
 }
 
 impl Training {
-    pub fn start(steps: u64, matrix_rate: Option<f64>) -> Self {
-        let bar = bar(steps, "step {pos}/{len} [{wide_bar}] {msg}");
+    pub fn start(done: u64, steps: u64, matrix_rate: Option<f64>) -> Self {
+        let bar = bar(steps, "step {pos}/{len} [{wide_bar}] {msg}").with_position(done);
         bar.tick();
         Self {
             bar,
             steps,
+            shown: 0,
             skipped: 0,
             tokens: 0,
             flops: 0.0,
@@ -80,7 +83,22 @@ impl Training {
         }
     }
 
-    pub fn show(&mut self, step: u64, report: &StepReport, seconds: f64) {
+    pub fn show(&mut self, event: Event) {
+        let line = match event {
+            Event::Stepped { step, report, seconds, .. } => {
+                return self.step(step, report, seconds);
+            }
+            Event::Warning { problem, help, .. } => message("warning", problem, Some(help)),
+            Event::Saved { checkpoint, seconds, .. } => {
+                format!("saved {} in {seconds:.2} s", checkpoint.display())
+            }
+            _ => return,
+        };
+        self.bar.suspend(|| tell(&line));
+    }
+
+    fn step(&mut self, step: u64, report: &StepReport, seconds: f64) {
+        self.shown += 1;
         self.tokens += report.tokens;
         self.flops += report.flops;
         self.seconds += seconds;
@@ -105,7 +123,7 @@ impl Training {
             };
             self.bar.suspend(|| tell(&message("warning", &problem, Some(help))));
         }
-        let left = clock(self.seconds / step as f64 * (self.steps - step) as f64);
+        let left = clock(self.seconds / self.shown as f64 * (self.steps - step) as f64);
         let status = format!("loss {:.4}, {:.0} tokens/s, {left} left", report.loss, self.rate());
         if self.bar.is_hidden() {
             tell(&format!("step {step}/{}: {status}", self.steps));
@@ -114,24 +132,22 @@ impl Training {
         self.bar.set_position(step);
     }
 
-    /// Says how many steps changed the weights.
-    pub fn finish(self) -> u64 {
+    pub fn finish(&self) {
         self.bar.finish_and_clear();
         if let Some([first, last]) = self.first_and_last_loss {
             let (time, rate) = (clock(self.seconds), self.rate());
             tell(&format!("done in {time} at {rate:.0} tokens/s; loss {first:.4} to {last:.4}"));
         }
         if self.skipped > 0 {
-            tell(&format!("{} of {} steps were skipped", self.skipped, self.steps));
+            tell(&format!("{} of {} steps were skipped", self.skipped, self.shown));
         }
-        if let Some(rate) = self.matrix_rate {
+        if let Some(rate) = self.matrix_rate.filter(|_| self.shown > 0) {
             let own = self.flops / self.seconds;
             let (share, [own, rate]) = (100.0 * own / rate, [own, rate].map(human_flops));
             tell(&format!(
                 "the model's arithmetic ran at {own}, {share:.0}% of the measured matrix rate of {rate}"
             ));
         }
-        self.steps - self.skipped
     }
 
     fn rate(&self) -> f64 {

@@ -1,0 +1,91 @@
+//! The trained state, written out a chunk at a time. No update may be under way meanwhile.
+
+use rpipe_schedules::{HostBuffer, Kind};
+use safetensors::Dtype;
+use serde_json::Value;
+
+use super::{Master, State};
+use crate::export::{self, Exported};
+use crate::model::{EMBEDDING, HEAD};
+use crate::resume::{DELAYED, MOMENTS, RECORD, Record};
+use crate::{Base, Folder, Result, adapter};
+
+/// The types that weights are written in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Types {
+    /// Those of the model's own files.
+    Original,
+    /// f32, which loses nothing.
+    Master,
+}
+
+impl State {
+    /// Writes a PEFT adapter, or the model's weights under the names that its files had. `steps` are
+    /// those since this state was loaded.
+    pub fn save_weights(
+        &self,
+        folder: &Folder,
+        base: &Base,
+        steps: u64,
+        types: Types,
+    ) -> Result<()> {
+        let (model, source, mut tensors) = (&self.blueprint.model, &self.source, Vec::new());
+        for unit in 0..=model.units.len() {
+            for tensor in &model.tensors(Kind::Trained, unit).list {
+                // A tied head is the embedding, and is stored twice only if it was before.
+                let tied = tensor.name == HEAD && model.config().tied_head;
+                let twice = types == Types::Original && source.stored_type(HEAD).is_some();
+                let own = (!tied || twice).then_some(&*tensor.name);
+                for name in own.into_iter().chain(tied.then_some(EMBEDDING)) {
+                    let dtype = match types {
+                        Types::Original => {
+                            source.stored_type(name).unwrap_or(model.usual_saved_type())
+                        }
+                        Types::Master => Dtype::F32,
+                    };
+                    tensors.push(Exported { name, dtype, unit, tensor });
+                }
+            }
+        }
+        let (values, storage) = (&mut Master::new(self, steps)?, &self.blueprint.hardware.storage);
+        match model.lora() {
+            Some(lora) => adapter::write(folder, model, lora, &tensors, values, base),
+            None => export::write_model(folder, &tensors, values, storage.shard_bytes),
+        }
+    }
+
+    /// Writes all else that the next step needs, and seals the folder.
+    pub fn save_optimizer(&self, folder: &Folder, steps: u64, fingerprint: Value) -> Result<()> {
+        let (layout, format) = (&self.blueprint.layout, self.blueprint.format());
+        let (queue, block) = (&mut self.disk.queue()?, layout.costs.block);
+        let spare = self.spare(Kind::Trained, block.state.max(block.weights))?;
+
+        let mut file = folder.create(MOMENTS)?;
+        for chunk in self.stored_chunks() {
+            let home = layout.home(HostBuffer::State { chunk });
+            spare.write(|state| {
+                self.take(queue, &home, state)?;
+                format.moments(&mut state[home.bytes]).try_for_each(|moments| file.write(moments))
+            })?;
+        }
+        file.finish()?;
+
+        if layout.update.copies() > 1 {
+            let (mut file, copy) = (folder.create(DELAYED)?, steps as usize % 2);
+            for chunk in self.stored_chunks() {
+                let home = layout.home(HostBuffer::Trained { chunk, copy });
+                spare.write(|weights| {
+                    self.take(queue, &home, weights)?;
+                    file.write(&weights[home.bytes])
+                })?;
+            }
+            file.finish()?;
+        }
+
+        let step = self.first_step + steps;
+        let mut record = Record::new(&self.blueprint, step, *self.skips(), fingerprint);
+        record.loss_scale = self.scales.as_ref().map(|scales| scales.outset(step)).transpose()?;
+        folder.put(RECORD, format!("{:#}\n", serde_json::json!(record)))?;
+        folder.seal()
+    }
+}

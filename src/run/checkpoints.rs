@@ -1,0 +1,116 @@
+//! A run's `checkpoints/`. A checkpoint lists its own files, and no other is ever deleted.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use rpipe_engine::{CHECKSUMS, RECORD, Resume, Unusable, sealed_files};
+
+use super::Tell;
+use crate::Event;
+use crate::error::Result;
+
+pub(crate) struct Checkpoints {
+    pub path: PathBuf,
+}
+
+impl Checkpoints {
+    pub fn of(run: &Path) -> Self {
+        Self { path: run.join("checkpoints") }
+    }
+
+    pub fn place(&self, step: u64) -> PathBuf {
+        self.path.join(format!("step-{step}"))
+    }
+
+    /// The step of all that is named like a checkpoint, newest first.
+    fn named(&self) -> Vec<u64> {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let step = |entry: fs::DirEntry| {
+            let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+            (self.place(step) == entry.path()).then_some(step)
+        };
+        let mut steps = Vec::from_iter(entries.filter_map(step));
+        steps.sort_unstable_by(|a, b| b.cmp(a));
+        steps
+    }
+
+    /// Those that rpipe wrote, damaged or not.
+    pub fn steps(&self) -> Vec<u64> {
+        let has = |step, name| self.place(step).join(name).exists();
+        let is_ours = |&step: &u64| {
+            has(step, RECORD) || sealed_files(&self.place(step)).contains(&RECORD.into())
+        };
+        self.named().into_iter().filter(is_ours).collect()
+    }
+
+    /// What deleting a checkpoint deletes. Its list comes last, so a deletion can be taken up again.
+    pub fn files(&self, step: u64) -> Vec<PathBuf> {
+        let (place, mut names) = (self.place(step), sealed_files(&self.place(step)));
+        // A link leads to what the user keeps somewhere else.
+        if place.is_symlink() {
+            return Vec::new();
+        }
+        names.push(CHECKSUMS.into());
+        names.into_iter().map(|name| place.join(name)).filter(|file| file.is_file()).collect()
+    }
+
+    /// Something of the user's, where a checkpoint after step `done` would go.
+    pub fn in_the_way(&self, done: u64) -> Option<PathBuf> {
+        let (ours, named) = (self.steps(), self.named().into_iter());
+        let mut foreign =
+            named.filter(|step| *step > done && !ours.contains(step)).map(|it| self.place(it));
+        foreign.find(|place| !fs::read_dir(place).is_ok_and(|mut entries| entries.next().is_none()))
+    }
+
+    /// Names each damaged one that it passes over.
+    pub(super) fn newest_sound(&self, tell: Tell) -> Result<Option<Resume>> {
+        for step in self.steps() {
+            let place = self.place(step);
+            let damage = match Resume::open(&place) {
+                Ok(resume) if resume.step() == step => return Ok(Some(resume)),
+                Ok(resume) => format!("it holds step {}", resume.step()),
+                Err(Unusable::Damaged(damage)) => damage,
+                Err(Unusable::Newer(refusal)) => return Err(refusal.into()),
+            };
+            tell(Event::Warning {
+                problem: &format!("{} is damaged, and is passed over: {damage}", place.display()),
+                help: "check the disk and the RAM; the folder is kept, with -damaged after its name",
+            });
+        }
+        Ok(None)
+    }
+
+    /// Moves those after step `done` out of the way. They could not be used, or not be deleted.
+    pub(super) fn set_aside_after(&self, done: u64) -> io::Result<()> {
+        for step in self.steps().into_iter().filter(|step| *step > done) {
+            let names = (1..).map(|number| match number {
+                1 => format!("step-{step}-damaged"),
+                _ => format!("step-{step}-damaged-{number}"),
+            });
+            let free = names.map(|name| self.path.join(name)).find(|path| !path.exists());
+            fs::rename(self.place(step), free.unwrap_or_default())?;
+        }
+        Ok(())
+    }
+
+    /// Deletes all but the newest `keep`.
+    pub(super) fn prune(&self, keep: usize, tell: Tell) {
+        for step in self.steps().into_iter().skip(keep) {
+            if let Err(cause) = self.delete(step) {
+                let problem = &format!("cannot delete {}: {cause}", self.place(step).display());
+                tell(Event::Warning {
+                    problem,
+                    help: "delete it yourself; the run does not need it",
+                });
+            }
+        }
+    }
+
+    pub(super) fn delete(&self, step: u64) -> io::Result<()> {
+        self.files(step).iter().try_for_each(fs::remove_file)?;
+        // The folder stays if the user has put anything into it.
+        let _ = fs::remove_dir(self.place(step));
+        Ok(())
+    }
+}

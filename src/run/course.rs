@@ -1,0 +1,177 @@
+//! The steps of a run on one set of workers, and what is done between them.
+
+use std::time::Instant;
+
+use rpipe_engine::BEYOND_F16;
+use rpipe_recipes::{DeviceName, Precision, SaveEvery};
+use serde_json::Value;
+
+use super::folder::RunFolder;
+use super::metrics::Metrics;
+use super::{Outcome, RESUME, StopHandle, Tell};
+use crate::error::{Error, Result};
+use crate::{Event, Job, StepHandle, Trainer};
+
+pub(super) struct Course<'a> {
+    job: &'a Job,
+    trainer: Trainer,
+    folder: &'a mut RunFolder,
+    metrics: Metrics,
+    fingerprint: Value,
+    tell: Tell<'a>,
+    /// The last committed step, until it is logged.
+    unlogged: Option<(u64, StepHandle)>,
+    logged_at: Instant,
+    /// The step of the newest checkpoint, or 0.
+    saved: u64,
+    /// When a save was last tried.
+    saved_at: Instant,
+}
+
+impl<'a> Course<'a> {
+    pub fn new(
+        job: &'a Job,
+        trainer: Trainer,
+        folder: &'a mut RunFolder,
+        metrics: Metrics,
+        fingerprint: Value,
+        tell: Tell<'a>,
+    ) -> Self {
+        let (saved, [logged_at, saved_at]) = (trainer.engine.steps(), [Instant::now(); 2]);
+        Self {
+            job,
+            trainer,
+            folder,
+            metrics,
+            fingerprint,
+            tell,
+            unlogged: None,
+            logged_at,
+            saved,
+            saved_at,
+        }
+    }
+
+    /// A step's passes are queued before the step before is read, so the workers never run dry, even
+    /// while a checkpoint is written. Until it is committed, it can be left at no cost.
+    pub fn run(&mut self, stop: &StopHandle) -> Result<Outcome> {
+        loop {
+            let done = self.trainer.engine.steps();
+            if done == self.job.steps() {
+                self.log()?;
+                return self.finish();
+            }
+            let next = self.begin(done + 1)?;
+            self.log()?;
+            if stop.is_asked() {
+                self.save().map_err(|error| error.and_then_try(RESUME))?;
+                self.folder.write_trace(&self.trainer.trace()?)?;
+                return Ok(Outcome::Stopped { step: done });
+            }
+            if self.save_is_due(done) {
+                self.try_to_save();
+            }
+            self.trainer.step()?;
+            self.unlogged = Some((done + 1, next));
+        }
+    }
+
+    /// After a failure: if GPUs were lost, saves all that can be, and gives those that are left.
+    pub fn salvage(&mut self) -> Option<Vec<DeviceName>> {
+        let wreck = self.trainer.engine.salvage();
+        if wreck.lost.is_empty() {
+            return None;
+        }
+        let done = self.trainer.engine.steps();
+        self.unlogged.take_if(|(step, _)| *step > done);
+        // Otherwise the run goes back to its last checkpoint.
+        if wreck.is_whole && self.log().is_ok() {
+            self.try_to_save();
+        }
+        let devices = self.job.devices.iter().enumerate();
+        Some(devices.filter(|(at, _)| !wreck.lost.contains(at)).map(|(_, name)| *name).collect())
+    }
+
+    fn begin(&mut self, step: u64) -> Result<StepHandle> {
+        self.trainer.forward_backward(&self.job.batch(step), self.job.learning_rate(step))
+    }
+
+    fn log(&mut self) -> Result<()> {
+        let Some((step, handle)) = &self.unlogged else { return Ok(()) };
+        let (step, report) = (*step, &handle.report()?);
+        let seconds =
+            std::mem::replace(&mut self.logged_at, Instant::now()).elapsed().as_secs_f64();
+        self.metrics.add_step(step, report, seconds, self.job.matrix_rate())?;
+        self.unlogged = None;
+        (self.tell)(Event::Stepped { step, report, seconds });
+        self.trainer.poll_events(self.tell);
+        Ok(())
+    }
+
+    fn save_is_due(&self, done: u64) -> bool {
+        match self.job.recipe().0.output.save_every {
+            SaveEvery::Steps(steps) => done.is_multiple_of(steps),
+            SaveEvery::Seconds(seconds) => self.saved_at.elapsed().as_secs() >= seconds,
+            SaveEvery::Never => false,
+        }
+    }
+
+    /// A full disk is no reason to throw away the steps that are in memory.
+    fn try_to_save(&mut self) {
+        let Err(error) = self.save() else { return };
+        let kept = match self.saved {
+            0 => "the run has no checkpoint yet".into(),
+            step => format!("the checkpoint of step {step} stands"),
+        };
+        let help = "free some space there, or mend the disk; the next save is tried as usual";
+        (self.tell)(Event::Warning { problem: &format!("{error}; {kept}"), help });
+    }
+
+    fn save(&mut self) -> Result<()> {
+        let (step, began) = (self.trainer.engine.steps(), Instant::now());
+        if step == self.saved {
+            return Ok(());
+        }
+        let (checkpoints, recipe) = (&self.folder.checkpoints, self.job.recipe());
+        let (checkpoint, files) = (&checkpoints.place(step), [super::folder::recipe_file(recipe)]);
+        // The steps that a checkpoint holds are never logged again.
+        let saved = (self.metrics.sync())
+            .and_then(|()| self.trainer.checkpoint(checkpoint, &files, &self.fingerprint));
+        self.saved_at = Instant::now();
+        saved?;
+        self.saved = step;
+        checkpoints.prune(recipe.0.output.keep_checkpoints, self.tell);
+        (self.tell)(Event::Saved { step, checkpoint, seconds: began.elapsed().as_secs_f64() });
+        Ok(())
+    }
+
+    /// The result comes last: it is what makes the run a finished one.
+    fn finish(&mut self) -> Result<Outcome> {
+        let trace = &self.trainer.trace()?;
+        (self.tell)(Event::Ended { trace });
+        let mut save = || {
+            self.metrics.sync()?;
+            self.folder.write_trace(trace)?;
+            self.folder.save_result(&mut self.trainer, self.tell)
+        };
+        let result = save().map_err(|error| match self.saved {
+            0 => error,
+            _ => error.and_then_try(RESUME),
+        })?;
+        self.trainer.poll_events(self.tell);
+
+        let in_f16 = self.job.recipe().0.train.precision == Precision::F16;
+        let (shown, cure) =
+            (result.display(), if in_f16 { BEYOND_F16 } else { "lower train.learning_rate" });
+        let problem = if !self.metrics.last_loss_is_finite {
+            format!(
+                "the last step's loss is not finite, so the result in {shown} has probably diverged"
+            )
+        } else if self.metrics.skipped == self.job.steps() {
+            format!("every step was skipped, so the result in {shown} has learnt nothing")
+        } else {
+            return Ok(Outcome::Finished { result });
+        };
+        Err(Error::failure(format!("{problem}; {cure}")))
+    }
+}

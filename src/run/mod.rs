@@ -1,0 +1,205 @@
+//! A recipe run to its end: `folder` guards the user's files, `checkpoints` keeps those, `metrics`
+//! logs each step once, and `course` takes the steps. Here the run starts, and starts again on the
+//! workers that are left.
+
+mod checkpoints;
+mod course;
+mod folder;
+mod metrics;
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError, mpsc};
+use std::thread;
+
+use rpipe_engine::{Notice, Resume, Watchdog};
+use rpipe_recipes::{DeviceName, Devices};
+
+use crate::error::{Error, Result};
+use crate::{Event, Job, Recipe, Trainer, fingerprint, trainer};
+use course::Course;
+use folder::RunFolder;
+
+/// A recipe's whole run in its `output.dir`, as `rpipe finetune` does it.
+///
+/// ```no_run
+/// # fn main() -> Result<(), rpipe::Error> {
+/// let recipe = rpipe::Recipe::load("recipe.toml", &[])?;
+/// let run = rpipe::Run::new(&recipe, rpipe::EarlierRun::Resume);
+/// let outcome = run.train(|event| eprintln!("{event:?}"))?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Debug)]
+pub struct Run {
+    recipe: Recipe,
+    earlier: EarlierRun,
+    stop: StopHandle,
+}
+
+/// What to do about an earlier run in the same folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EarlierRun {
+    /// Leave it, and fail.
+    Refuse,
+    /// Delete it, with its checkpoints and its result.
+    Replace,
+    /// Go on from its newest sound checkpoint, or from the start if it has none.
+    Resume,
+}
+
+/// Asks a [`Run`] to stop, from any thread.
+#[derive(Clone, Debug, Default)]
+pub struct StopHandle(Arc<AtomicBool>);
+
+/// How a [`Run`] ended well.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It took every step, now or earlier.
+    #[non_exhaustive]
+    Finished {
+        /// The folder of the adapter or the model.
+        result: PathBuf,
+    },
+    /// It was asked to stop, and has saved its steps in a checkpoint.
+    #[non_exhaustive]
+    Stopped {
+        /// How many are done.
+        step: u64,
+    },
+}
+
+impl StopHandle {
+    /// Lets the run finish its step, save a checkpoint and return.
+    pub fn stop(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    fn is_asked(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// The observer, which the watchdog's thread calls too.
+type Tell<'a> = &'a (dyn Fn(Event) + Sync);
+
+/// How one set of workers fared.
+enum Attempt {
+    Ended(Outcome),
+    Lost { cause: Error, left: Vec<DeviceName> },
+}
+
+const RESUME: &str = "pass --resume to go on from the last checkpoint";
+
+impl Run {
+    /// Nothing is read or written yet.
+    pub fn new(recipe: &Recipe, earlier: EarlierRun) -> Self {
+        Self { recipe: recipe.clone(), earlier, stop: StopHandle::default() }
+    }
+
+    /// A way to stop it.
+    pub fn stop_handle(&self) -> StopHandle {
+        self.stop.clone()
+    }
+
+    /// Prepares the job and trains. If a GPU fails, the others go on.
+    ///
+    /// `observer` is called from one thread at a time, which is not always the caller's.
+    pub fn train(mut self, observer: impl FnMut(Event) + Send) -> Result<Outcome> {
+        let observer = Mutex::new(observer);
+        let tell: Tell = &|event| observer.lock().unwrap_or_else(PoisonError::into_inner)(event);
+        let mut folder = RunFolder::claim(&self.recipe, self.earlier)?;
+        let mut attempt = self.attempt(&mut folder, tell)?;
+        loop {
+            let (cause, left) = match attempt {
+                Attempt::Ended(outcome) => return Ok(outcome),
+                Attempt::Lost { cause, left } if left.is_empty() => {
+                    return Err(cause.after("no GPU is left").and_then_try(RESUME));
+                }
+                Attempt::Lost { cause, left } => (cause, left),
+            };
+            let names = Vec::from_iter(left.iter().map(DeviceName::to_string)).join(", ");
+            tell(Event::Warning {
+                problem: &format!("{cause}; the run goes on with {names}"),
+                help: "see `nvidia-smi` and `dmesg`, and check the card's power and its slot",
+            });
+            (self.recipe.0.hardware.devices, self.earlier) =
+                (Devices::List(left), EarlierRun::Resume);
+            attempt = (self.attempt(&mut folder, tell))
+                .map_err(|error| error.after(&format!("the run could not go on with {names}")))?;
+        }
+    }
+
+    fn attempt(&self, folder: &mut RunFolder, tell: Tell) -> Result<Attempt> {
+        let (mut recipe, observer) = (self.recipe.0.clone(), &mut |event: Event| tell(event));
+        let (mut resume, mut earlier) = (None, None);
+        if self.earlier == EarlierRun::Resume {
+            if let Some(result) = folder.result() {
+                recipe.take_over(&folder.recipe_file())?;
+                return Ok(Attempt::Ended(Outcome::Finished { result }));
+            }
+            resume = folder.checkpoints.newest_sound(tell)?;
+            earlier = match &resume {
+                Some(resume) => Some(recipe.take_over(&resume.folder().join(folder::RECIPE))?),
+                // No step is kept, so another recipe may start afresh.
+                None => recipe.take_over(&folder.recipe_file()).ok(),
+            };
+        }
+        let job = &Job::prepare_after(recipe, earlier.as_ref(), observer)?;
+        tell(Event::Planned { job });
+        folder.check_room(job, self.earlier)?;
+        let weights = trainer::fetch_weights(job, observer)?;
+        let fingerprint = fingerprint::of(job, &weights)?;
+        resume.iter().try_for_each(|resume| fingerprint::check(resume, &fingerprint))?;
+        let trainer = Trainer::load(job, &weights, resume.as_ref(), observer)?;
+        drop(weights);
+
+        // Only now is the job sure to start, and anything written.
+        let done = trainer.engine.steps();
+        let metrics = folder.start(job, self.earlier, done, tell)?;
+        tell(Event::Started { job, done, checkpoint: resume.as_ref().map(Resume::folder) });
+        let watchdog = trainer.engine.watchdog();
+        let mut course = Course::new(job, trainer, folder, metrics, fingerprint, tell);
+        watched(&watchdog, tell, &self.stop, || match course.run(&self.stop) {
+            Ok(outcome) => Ok(Attempt::Ended(outcome)),
+            Err(cause) => match course.salvage() {
+                Some(left) => Ok(Attempt::Lost { cause, left }),
+                None => Err(cause),
+            },
+        })
+    }
+}
+
+/// Does `work` while another thread polls the watchdog.
+fn watched<T>(watchdog: &Watchdog, tell: Tell, stop: &StopHandle, work: impl FnOnce() -> T) -> T {
+    /// Ends the run if the thread panics. The scope then passes that panic on.
+    struct Guard<'a>(&'a StopHandle);
+    impl Drop for Guard<'_> {
+        fn drop(&mut self) {
+            if thread::panicking() {
+                self.0.stop();
+            }
+        }
+    }
+    thread::scope(|scope| {
+        let (_working, ended) = mpsc::channel::<()>();
+        let watch = move || {
+            let _guard = Guard(stop);
+            while ended.recv_timeout(watchdog.interval()) == Err(mpsc::RecvTimeoutError::Timeout) {
+                for Notice { problem, help } in &watchdog.poll() {
+                    tell(Event::Warning { problem, help });
+                }
+            }
+        };
+        if let Err(cause) =
+            thread::Builder::new().name("rpipe-watch".into()).spawn_scoped(scope, watch)
+        {
+            let problem =
+                &format!("the watchdog cannot start, so no stall will be reported: {cause}");
+            tell(Event::Warning { problem, help: "raise the limit on threads" });
+        }
+        work()
+    })
+}
