@@ -24,7 +24,7 @@ use self::notes::{Note, Tally};
 use self::order::Order;
 pub use self::outline::Outline;
 use crate::chat::Sources;
-use crate::{DataSource, Error, Recipe, Result, SavedFile, Warning, tokenizer};
+use crate::{DataSource, Error, Eval, Recipe, Result, SavedFile, Warning, tokenizer};
 
 /// Rows tokenised at a time: enough to keep every core busy without holding a whole file as text.
 const CHUNK_ROWS: usize = 2048;
@@ -82,6 +82,8 @@ pub struct Counts {
 pub struct Dataset {
     examples: Vec<Example>,
     counts: Counts,
+    held_out: Vec<Example>,
+    held_out_counts: Counts,
     warnings: Vec<Warning>,
     files: Vec<SavedFile>,
     order: Order,
@@ -101,14 +103,20 @@ impl Dataset {
         if_missing: IfMissing,
     ) -> Result<Self> {
         let templates = Sources::find(&recipe.model, folder)?;
+        let encoder = Encoder::new(recipe, folder, templates.as_ref(), limits, if_missing);
+        let (mut held_out, mut held_out_counts) = (Vec::new(), Counts::default());
         let (examples, counts, mut warnings) = match &recipe.data.train {
             DataSource::Files(files) => {
-                let encoder = Encoder::new(recipe, folder, templates.as_ref(), limits, if_missing);
-                let (examples, tally) = read(files, &encoder)?;
-                if examples.is_empty() {
-                    return Err(tally.nothing_left(&recipe.data));
+                let (mut rows, tally) = read(files, &encoder, recipe)?;
+                if let Some(Eval::Share(share)) = recipe.data.eval {
+                    let held = hold_out(&mut rows, share, recipe.train.seed)?;
+                    held_out = held.concat();
+                    held_out_counts =
+                        Counts { rows: held.len(), ..count(&held_out, &Tally::default()) };
                 }
-                let counts = count(&examples, &tally);
+                let examples = rows.concat();
+                let rows = tally.rows - held_out_counts.rows;
+                let counts = Counts { rows, ..count(&examples, &tally) };
                 (examples, counts, tally.warnings(&recipe.data))
             }
             DataSource::Random => {
@@ -116,12 +124,20 @@ impl Dataset {
                 (random::examples(recipe, limits, counts.rows), counts, Vec::new())
             }
         };
+        if let Some(Eval::Files(files)) = &recipe.data.eval {
+            let (rows, tally) = read(files, &encoder, recipe)?;
+            held_out = rows.concat();
+            held_out_counts = count(&held_out, &tally);
+            warnings.extend(tally.warnings(&recipe.data));
+        }
         warnings.extend(beyond_context(recipe, limits, counts));
         Ok(Self {
             order: Order::new(recipe, examples.len()),
             files: tokenizer::files_to_save(folder, templates.as_ref())?,
             examples,
             counts,
+            held_out,
+            held_out_counts,
             warnings,
         })
     }
@@ -129,6 +145,11 @@ impl Dataset {
     /// Every example, in file order. Never empty.
     pub fn examples(&self) -> &[Example] {
         &self.examples
+    }
+
+    /// Every held-out example, in file order. There are none without `data.eval` or `eval_share`.
+    pub fn held_out(&self) -> impl ExactSizeIterator<Item = Example> {
+        self.held_out.iter().cloned()
     }
 
     /// The 128-bit XXH3 of each example in turn: its length, its tokens, and its labels with
@@ -175,11 +196,27 @@ impl Dataset {
 
     /// The shape of the run, without its tokens.
     pub fn outline(&self) -> Outline {
-        Outline::new(&self.order, self.counts, |index| self.examples[index].input_ids.len())
+        let length = |index: usize| self.examples[index].input_ids.len();
+        Outline { held_out: self.held_out_counts, ..Outline::new(&self.order, self.counts, length) }
     }
 }
 
-fn read(files: &[PathBuf], encoder: &Encoder) -> Result<(Vec<Example>, Tally)> {
+/// Takes a share of the rows out.
+fn hold_out(rows: &mut Vec<Vec<Example>>, share: f64, seed: u64) -> Result<Vec<Vec<Example>>> {
+    if rows.len() < 2 {
+        let help = "add rows to data.train, or give the held-out rows in data.eval";
+        return Err(Error::new("data.eval_share cannot hold out a part of one row", help));
+    }
+    let (is_held, mut numbers) = (order::held_out(rows.len(), share, seed), 0..);
+    Ok(rows.extract_if(.., |_| numbers.next().is_some_and(&is_held)).collect())
+}
+
+/// The examples of each row that has any.
+fn read(
+    files: &[PathBuf],
+    encoder: &Encoder,
+    recipe: &Recipe,
+) -> Result<(Vec<Vec<Example>>, Tally)> {
     let (mut examples, mut tally) = (Vec::new(), Tally::default());
     for file in files {
         let mut records = jsonl::Records::open(file)?;
@@ -195,13 +232,16 @@ fn read(files: &[PathBuf], encoder: &Encoder) -> Result<(Vec<Example>, Tally)> {
                 let place = || format!("{}:{}", file.display(), record.line);
                 let outcome = result.map_err(|error| encoder.blame(error, place()))?;
                 tally.add_row(outcome.notes, place);
-                examples.extend(outcome.examples);
+                examples.extend(Some(outcome.examples).filter(|row| !row.is_empty()));
             }
         }
         if tally.rows == rows_before {
             let help = "write one JSON object on each line, or take the file out of data.train";
             return Err(Error::new(format!("{} has no rows", file.display()), help));
         }
+    }
+    if examples.is_empty() {
+        return Err(tally.nothing_left(&recipe.data));
     }
     Ok((examples, tally))
 }

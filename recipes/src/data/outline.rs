@@ -19,6 +19,8 @@ pub struct Outline {
     pub samples: Vec<Vec<usize>>,
     /// What became of the rows.
     pub counts: Counts,
+    /// What became of the held-out rows; all zero if there are none.
+    pub held_out: Counts,
     /// Tokens over all steps of the run.
     pub run_tokens: f64,
 }
@@ -33,7 +35,7 @@ impl Outline {
         model_folder: &Path,
         limits: Limits,
     ) -> Result<(Self, Vec<Warning>)> {
-        if recipe.data.train == DataSource::Random {
+        if recipe.data.train == DataSource::Random && recipe.data.eval.is_none() {
             // These rows need no template, but training would refuse one that it cannot read.
             Sources::find(&recipe.model, model_folder)?;
             let counts = random::counts(recipe, limits)?;
@@ -61,6 +63,7 @@ impl Outline {
             steps,
             samples: sample_steps(steps).map(|step| lengths(step).collect()).collect(),
             counts,
+            held_out: Counts::default(),
             run_tokens: epochs as f64 * counts.tokens as f64 + rest_tokens as f64,
         }
     }

@@ -10,27 +10,21 @@ pub(super) const SECTIONS: [&str; 6] = ["model", "data", "lora", "train", "hardw
 const BUILT: &[&str] = &[
     "model.path", "model.revision", "model.chat_template", "model.template_args",
     "model.template_date", "model.weights",
-    "data.train", "data.columns", "data.system", "data.max_length", "data.too_long",
-    "data.train_on", "data.shuffle",
-    "lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "lora.from",
+    "data.train", "data.eval", "data.eval_share", "data.columns", "data.system",
+    "data.max_length", "data.too_long", "data.train_on", "data.shuffle",
+    "lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "lora.train_modules", "lora.from",
     "train.method", "train.epochs", "train.steps", "train.batch_size", "train.learning_rate",
     "train.lr_schedule", "train.warmup_ratio", "train.warmup_steps", "train.weight_decay",
     "train.betas", "train.epsilon", "train.max_grad_norm", "train.update", "train.precision",
-    "train.optimizer_state", "train.seed",
+    "train.optimizer_state", "train.eval_every", "train.seed",
     "hardware.devices", "hardware.vram", "hardware.ram", "hardware.offload_dir",
     "hardware.placement", "hardware.micro_batch_tokens", "hardware.round_size",
     "output.dir", "output.save_every", "output.keep_checkpoints",
 ];
 
 /// Keys of the format whose feature is not built, each with the value that asks for nothing, if any.
-const UNBUILT: &[(&str, Option<&str>)] = &[
-    ("model.eos_token", None),
-    ("model.quantize", Some("\"none\"")),
-    ("data.eval", None),
-    ("data.eval_share", None),
-    ("lora.train_modules", Some("[]")),
-    ("train.eval_every", None),
-];
+const UNBUILT: &[(&str, Option<&str>)] =
+    &[("model.eos_token", None), ("model.quantize", Some("\"none\""))];
 
 /// Our key, and its names in TRL, PEFT, Axolotl, LLaMA-Factory and Unsloth.
 #[rustfmt::skip]

@@ -75,6 +75,8 @@ impl Model {
 pub struct Data {
     /// The training rows.
     pub train: DataSource,
+    /// The held-out rows: `eval` or `eval_share`.
+    pub eval: Option<Eval>,
     /// The fields of a row that the user has named, by what they hold.
     pub columns: std::collections::BTreeMap<Column, String>,
     /// The system prompt of chats that have none.
@@ -91,8 +93,9 @@ pub struct Data {
 
 /// The `[lora]` section.
 ///
-/// An adapter named by `from` brings its own rank, alpha and targets, so those fields hold only
-/// what the user wrote. The methods of the same names give the values for a new adapter.
+/// An adapter named by `from` brings its own rank, alpha, targets and whole modules, so those
+/// fields hold only what the user wrote. The methods of the same names give the values for a new
+/// adapter.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Lora {
     /// The inner size of each pair of matrices.
@@ -103,6 +106,8 @@ pub struct Lora {
     pub dropout: f64,
     /// The linear layers that get an adapter.
     pub targets: Option<Targets>,
+    /// The modules that are trained whole: `embed_tokens`, `lm_head` or both, in that order.
+    pub train_modules: Vec<String>,
     /// The folder of a PEFT adapter to continue.
     pub from: Option<PathBuf>,
 }
@@ -153,6 +158,8 @@ pub struct Train {
     pub precision: Precision,
     /// How the optimizer keeps its moments.
     pub optimizer_state: OptimizerState,
+    /// The steps between evaluations, if not an epoch. Set only with held-out data.
+    pub eval_every: Option<u64>,
     /// The seed of every random draw.
     pub seed: u64,
 }

@@ -14,6 +14,9 @@ const COUNT: RangeInclusive<i64> = 1..=1_000_000_000;
 /// Variables that the renderer sets, and that `template_args` therefore cannot.
 const RESERVED_ARGS: [&str; 2] = ["messages", "add_generation_prompt"];
 
+/// What `lora.train_modules` may name.
+const WHOLE_MODULES: [&str; 2] = ["embed_tokens", "lm_head"];
+
 pub(super) fn recipe(settings: &Settings) -> Result<Recipe> {
     Ok(Recipe {
         model: model(settings)?,
@@ -74,11 +77,13 @@ fn model_path(setting: &Setting) -> Result<ModelPath> {
 
 fn data(settings: &Settings) -> Result<Data> {
     let train = settings.required("data.train", "under [data], set train to a JSONL file")?;
+    let train = match train.value.as_str() {
+        Some("random") => DataSource::Random,
+        _ => DataSource::Files(files(train)?),
+    };
     Ok(Data {
-        train: match train.value.as_str() {
-            Some("random") => DataSource::Random,
-            _ => DataSource::Files(train.list()?.iter().map(|file| train.locate(file)).collect()),
-        },
+        eval: eval(settings, &train)?,
+        train,
         columns: settings.or("data.columns", BTreeMap::new(), columns)?,
         system: settings.optional("data.system", Setting::text)?,
         // One token predicts nothing.
@@ -87,6 +92,29 @@ fn data(settings: &Settings) -> Result<Data> {
         train_on: settings.or("data.train_on", TrainOn::Responses, Setting::choice)?,
         shuffle: settings.or("data.shuffle", true, Setting::flag)?,
     })
+}
+
+fn files(setting: &Setting) -> Result<Vec<PathBuf>> {
+    Ok(setting.list()?.iter().map(|file| setting.locate(file)).collect())
+}
+
+fn eval(settings: &Settings, train: &DataSource) -> Result<Option<Eval>> {
+    Ok(Some(match (settings.get("data.eval"), settings.get("data.eval_share")) {
+        (None, None) => return Ok(None),
+        (Some(_), Some(share)) => {
+            return Err(share.error("conflicts with data.eval", "remove one of the two"));
+        }
+        (Some(eval), None) if eval.value.is_float() => {
+            return Err(eval.error("is not a file", "to hold out a share, set data.eval_share"));
+        }
+        (Some(eval), None) => Eval::Files(files(eval)?),
+        (None, Some(share)) if *train == DataSource::Random => {
+            return Err(share.error("has no meaning, as data.train is \"random\"", "remove it"));
+        }
+        (None, Some(share)) => Eval::Share(
+            share.number("a number above 0 and below 1, such as 0.05", |x| x > 0.0 && x < 1.0)?,
+        ),
+    }))
 }
 
 fn columns(setting: &Setting) -> Result<BTreeMap<Column, String>> {
@@ -126,8 +154,18 @@ fn lora(settings: &Settings) -> Result<Lora> {
                 Targets::Modules(modules)
             })
         })?,
+        train_modules: settings.or("lora.train_modules", Vec::new(), train_modules)?,
         from: settings.optional("lora.from", Setting::path)?,
     })
+}
+
+fn train_modules(setting: &Setting) -> Result<Vec<String>> {
+    let is_empty = setting.value.as_array().is_some_and(Vec::is_empty);
+    let names = if is_empty { Vec::new() } else { setting.list()? };
+    if !names.iter().all(|name| WHOLE_MODULES.contains(&name.as_str())) {
+        return Err(setting.expected(r#"a list of "embed_tokens", "lm_head" or both"#));
+    }
+    Ok(WHOLE_MODULES.map(String::from).into_iter().filter(|name| names.contains(name)).collect())
 }
 
 fn train(settings: &Settings) -> Result<Train> {
@@ -138,7 +176,14 @@ fn train(settings: &Settings) -> Result<Train> {
     let max_grad_norm = settings.or("train.max_grad_norm", 1.0, not_negative)?;
     let method = settings.or("train.method", Method::Lora, method)?;
     let usual_rate = if method == Method::Full { 1e-5 } else { 2e-4 };
-    let lora_keys = ["lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "lora.from"];
+    let lora_keys = [
+        "lora.rank",
+        "lora.alpha",
+        "lora.dropout",
+        "lora.targets",
+        "lora.train_modules",
+        "lora.from",
+    ];
     if let (Method::Full, Some(setting)) =
         (method, lora_keys.iter().find_map(|key| settings.get(key)))
     {
@@ -163,6 +208,13 @@ fn train(settings: &Settings) -> Result<Train> {
             OptimizerState::F32,
             Setting::choice,
         )?,
+        eval_every: settings.optional("train.eval_every", |s| {
+            if settings.get("data.eval").or(settings.get("data.eval_share")).is_none() {
+                let help = "set data.eval or data.eval_share, or remove train.eval_every";
+                return Err(s.error("has no held-out data to evaluate", help));
+            }
+            s.whole(COUNT)
+        })?,
         seed: settings.or("train.seed", 42, |s| s.whole(0..=i64::MAX))?,
     })
 }

@@ -11,8 +11,11 @@ use crate::toml_file::{Entry, Lookup, Section, Setting, closest, join};
 use crate::{Error, Result};
 
 /// Pairs of keys that say one thing in two ways. Overriding either removes the other.
-const RIVALS: [[&str; 2]; 2] =
-    [["train.epochs", "train.steps"], ["train.warmup_ratio", "train.warmup_steps"]];
+const RIVALS: [[&str; 2]; 3] = [
+    ["data.eval", "data.eval_share"],
+    ["train.epochs", "train.steps"],
+    ["train.warmup_ratio", "train.warmup_steps"],
+];
 
 /// Every key that the user set, all of them known.
 pub(super) struct Settings {

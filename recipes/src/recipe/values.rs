@@ -184,6 +184,15 @@ pub enum DataSource {
     Random,
 }
 
+/// The rows that are held out.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Eval {
+    /// `data.eval`: one or more files, read in order.
+    Files(Vec<PathBuf>),
+    /// `data.eval_share`: this share of the training files' rows, above 0 and below 1.
+    Share(f64),
+}
+
 /// `lora.targets`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Targets {

@@ -47,12 +47,16 @@ fn model(model: &Model) -> Keys {
 fn data(data: &Data) -> Keys {
     let train = match &data.train {
         DataSource::Random => text("random"),
-        DataSource::Files(files) if files.len() == 1 => text(files[0].display()),
-        DataSource::Files(files) => list(files.iter().map(|file| file.display())),
+        DataSource::Files(paths) => files(paths),
     };
     let columns = data.columns.iter().map(|(key, field)| (key.to_string(), field.as_str().into()));
     vec![
         ("train", train),
+        match &data.eval {
+            None => ("eval", None),
+            Some(Eval::Files(paths)) => ("eval", files(paths)),
+            Some(Eval::Share(share)) => ("eval_share", number(*share)),
+        },
         ("columns", table(columns.collect())),
         ("system", data.system.as_ref().and_then(text)),
         ("max_length", whole(data.max_length)),
@@ -77,6 +81,7 @@ fn lora(lora: &Lora) -> Keys {
         ("alpha", alpha.and_then(number)),
         ("dropout", number(lora.dropout)),
         ("targets", targets),
+        ("train_modules", list(&lora.train_modules).filter(|_| !lora.train_modules.is_empty())),
         ("from", lora.from.as_ref().and_then(|folder| text(folder.display()))),
     ]
 }
@@ -102,6 +107,7 @@ fn train(train: &Train) -> Keys {
         ("update", text(train.update)),
         ("precision", text(train.precision)),
         ("optimizer_state", text(train.optimizer_state)),
+        ("eval_every", train.eval_every.and_then(whole)),
         ("seed", whole(train.seed)),
     ]
 }
@@ -140,6 +146,13 @@ fn text(value: impl ToString) -> Option<Value> {
 
 fn list(items: impl IntoIterator<Item = impl ToString>) -> Option<Value> {
     Some(Value::Array(items.into_iter().filter_map(text).collect()))
+}
+
+fn files(paths: &[PathBuf]) -> Option<Value> {
+    match paths {
+        [only] => text(only.display()),
+        _ => list(paths.iter().map(|path| path.display())),
+    }
 }
 
 fn table(table: Table) -> Option<Value> {

@@ -3,6 +3,7 @@
 mod chats;
 mod cost_file;
 mod fixture;
+mod held_out;
 mod hub;
 mod machine;
 mod mock_hub;

@@ -17,6 +17,7 @@ weights = "random"
 quantize = "none"
 [data]
 train = ["a.jsonl", "b c.jsonl"]
+eval_share = 0.25
 columns = { prompt = "question", completion = "answer" }
 system = "Two\n\"lines\" \\ é"
 max_length = 512
@@ -28,6 +29,7 @@ rank = 4
 alpha = 0.5
 dropout = 0.1
 targets = ["q_proj", "v_proj"]
+train_modules = ["embed_tokens", "lm_head"]
 from = "earlier"
 [train]
 method = "lora"
@@ -43,6 +45,7 @@ max_grad_norm = 0
 update = "delayed"
 precision = "bf16"
 optimizer_state = "8bit"
+eval_every = 3
 seed = 9223372036854775807
 [hardware]
 devices = ["cuda:1", "cpu"]
@@ -92,6 +95,7 @@ fn two_keys_are_enough() {
         update: Update::Exact,
         precision: Precision::Auto,
         optimizer_state: OptimizerState::F32,
+        eval_every: None,
         seed: 42,
     };
     assert_eq!(train, defaults);
@@ -228,14 +232,7 @@ fn a_full_fine_tune_has_a_lower_rate_and_no_lora_section() {
 #[test]
 fn unbuilt_features_are_refused() {
     let job = Job::bare();
-    for setting in [
-        "model.eos_token=x",
-        "model.quantize=nf4",
-        "data.eval=x",
-        "data.eval_share=0.1",
-        "lora.train_modules=[\"lm_head\"]",
-        "train.eval_every=5",
-    ] {
+    for setting in ["model.eos_token=x", "model.quantize=nf4"] {
         refused(job.recipe(&[setting]), "is not supported by this version", "");
     }
 }
@@ -252,6 +249,10 @@ fn values_out_of_range_are_refused() {
         "output.save_every=30 minutes",
         "output.keep_checkpoints=0",
         "data.train=[]",
+        "data.eval=0.1",
+        "data.eval_share=1",
+        "lora.train_modules=[norm]",
+        "train.eval_every=5",
         "data.max_length=1",
         "data.shuffle=1",
         "data.columns.question=prompt",
