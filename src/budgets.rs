@@ -3,6 +3,7 @@
 use rpipe_devices::cpu;
 use rpipe_engine::{Hardware, Model, UpdateMode, Worker};
 use rpipe_offload::{BLOCK, Queue};
+use rpipe_recipes::Outline;
 
 use crate::error::Result;
 use crate::workers::Workers;
@@ -14,19 +15,21 @@ const CORE_BYTES: u64 = 4 * MIB;
 /// NVIDIA's libraries, and each card's context. These two are estimates.
 const CUDA_BYTES: u64 = 768 * MIB;
 const CARD_BYTES: u64 = 128 * MIB;
-/// A token's id and label, with what the allocator adds.
+/// A token's id and label in the step that is being handed over, with what the allocator adds.
 const TOKEN_BYTES: u64 = 16;
 /// The plans in flight take about a byte for this many weights.
 const WEIGHTS_A_BYTE: u64 = 128;
 
-/// What the process needs beside the run's buffers, with data of `tokens`.
-pub(crate) fn reserved(workers: &[Worker], model: &Model, tokens: usize) -> u64 {
+/// What the process needs beside the run's buffers, with this data.
+pub(crate) fn reserved(workers: &[Worker], model: &Model, data: &Outline) -> u64 {
+    let tokens = data.samples.iter().map(|rows| rows.iter().sum::<usize>()).max().unwrap_or(0);
     let count = workers.len() as u64;
     let cuda = if workers[0].nominal.cores > 0 { 0 } else { CUDA_BYTES + count * CARD_BYTES };
     // Each worker's weights and the embedding may be gathered from the disk at once.
     let gathering = (count + 1) * Queue::GATHER_BYTES as u64;
     PROCESS_BYTES
         + CORE_BYTES * cpu::cores().get() as u64
+        + data.resident_bytes
         + TOKEN_BYTES * tokens as u64
         + (model.frozen_parameters() + model.trained_parameters()) as u64 / WEIGHTS_A_BYTE
         + gathering

@@ -16,6 +16,12 @@ pub enum Event<'a> {
         /// Bytes in all, if the server says.
         total: Option<u64>,
     },
+    /// The data is being tokenised.
+    #[non_exhaustive]
+    Tokenising {
+        /// Rows so far.
+        rows: usize,
+    },
     /// Something may not be what the user meant, but the job goes on.
     #[non_exhaustive]
     Warning {

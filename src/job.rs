@@ -6,7 +6,7 @@ use std::path::Path;
 use rpipe_engine::{Adapter, Base, human_budget, human_bytes};
 use rpipe_offload::disk_of;
 use rpipe_recipes::hub::ModelFolder;
-use rpipe_recipes::{Dataset, DeviceName, Train, Warning};
+use rpipe_recipes::{Dataset, DeviceName, Train};
 
 use crate::error::{Error, Result};
 use crate::outlook::Outlook;
@@ -39,10 +39,7 @@ impl Job {
             Subject::open(&mut recipe, &mut observer)?;
         let model = site.choose_precision(&mut recipe, model)?;
 
-        let dataset = Dataset::load(&recipe, folder.path(), limits)?;
-        for Warning { problem, help } in dataset.warnings() {
-            observer(Event::Warning { problem, help });
-        }
+        let dataset = crate::data::load(&recipe, folder.path(), limits, &mut observer)?;
         warn_of_endless_warmup(&recipe.train, dataset.steps(), &mut observer);
         let outline = dataset.outline();
         let blueprint = site.fit(&mut recipe, model, &outline)?;
@@ -94,8 +91,7 @@ impl Job {
 
     /// The examples of `step`, counted from 1.
     pub fn batch(&self, step: u64) -> Vec<Example<'_>> {
-        let examples = self.dataset.batch(step).into_iter();
-        examples.map(|example| Example::new(&example.input_ids, &example.labels)).collect()
+        self.dataset.batch(step).into_iter().map(Example::from_data).collect()
     }
 
     /// The learning rate of `step`, counted from 1.

@@ -23,8 +23,10 @@
 //! only after the next step has been started.
 
 mod budgets;
+mod data;
 mod error;
 mod event;
+mod example;
 mod job;
 mod outlook;
 mod plan;
@@ -36,10 +38,12 @@ mod trace;
 mod trainer;
 mod workers;
 
+pub use data::Data;
 pub use error::{Error, ErrorKind};
 pub use event::Event;
+pub use example::Example;
 pub use job::Job;
 pub use plan::Plan;
 pub use recipe::Recipe;
 pub use trace::Trace;
-pub use trainer::{Example, StepHandle, StepReport, Trainer};
+pub use trainer::{StepHandle, StepReport, Trainer};

@@ -65,7 +65,7 @@ impl Site {
         };
         let updates = Updates { mode, clipping: Clipping::to(recipe.train.max_grad_norm) };
         let mut hardware = capped(recipe, self.workers());
-        hardware.storage.reserved = budgets::reserved(&hardware.workers, &model, counts.tokens);
+        hardware.storage.reserved = budgets::reserved(&hardware.workers, &model, outline);
         let mut blueprint = match self {
             Self::Here(workers) => {
                 let fits = |hardware: &_| Blueprint::fits(&model, hardware, &shape, updates);

@@ -8,28 +8,7 @@ use rpipe_engine::{AdamW, Base, Checkpoint, Notice, Prefetch, Settings, Weights}
 use rpipe_recipes::SavedFile;
 
 use crate::error::Result;
-use crate::{Event, Job, Trace, save, workers};
-
-/// One row of training data.
-#[derive(Clone, Copy, Debug)]
-pub struct Example<'a>(rpipe_engine::Example<'a>);
-
-impl<'a> Example<'a> {
-    /// As in transformers, there is a label for each token, unshifted; `None` is no target.
-    pub fn new(input_ids: &'a [u32], labels: &'a [Option<u32>]) -> Self {
-        Self(rpipe_engine::Example { input_ids, labels })
-    }
-
-    /// Its tokens.
-    pub fn input_ids(&self) -> &'a [u32] {
-        self.0.input_ids
-    }
-
-    /// Its labels.
-    pub fn labels(&self) -> &'a [Option<u32>] {
-        self.0.labels
-    }
-}
+use crate::{Event, Example, Job, Trace, save, workers};
 
 /// A job's weights, workers and optimizer. Dropping it stops its threads and frees its memory and
 /// its scratch file.
@@ -85,7 +64,7 @@ impl Trainer {
         examples: &[Example],
         learning_rate: f64,
     ) -> Result<StepHandle> {
-        let examples: Vec<_> = examples.iter().map(|example| example.0).collect();
+        let examples: Vec<_> = examples.iter().map(Example::for_engine).collect();
         Ok(StepHandle(self.engine.forward_backward(&examples, learning_rate)?))
     }
 

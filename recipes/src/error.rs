@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::Path;
 
+use crate::printable;
+
 /// A fault in the user's input or set-up. The CLI exits with status 2 on every one.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{problem}")]
@@ -17,14 +19,14 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// An error from its two halves.
+    /// An error from its two halves, which may quote the user's text and are made [`printable`].
     pub fn new(problem: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { problem: problem.into(), help: help.into() }
+        Self { problem: printable(&problem.into()), help: printable(&help.into()) }
     }
 
     /// Puts the place in front, for callers that know it when the code that failed does not.
     pub(crate) fn at(self, place: impl fmt::Display) -> Self {
-        Self { problem: format!("{place}: {}", self.problem), help: self.help }
+        Self::new(format!("{place}: {}", self.problem), self.help)
     }
 
     pub(crate) fn unreadable(path: &Path, cause: impl fmt::Display, help: &str) -> Self {
@@ -43,7 +45,7 @@ pub struct Warning {
 
 impl Warning {
     pub(crate) fn new(problem: impl Into<String>, help: impl Into<String>) -> Self {
-        Self { problem: problem.into(), help: help.into() }
+        Self { problem: printable(&problem.into()), help: printable(&help.into()) }
     }
 }
 

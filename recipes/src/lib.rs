@@ -5,7 +5,7 @@
 //! 1. [`Recipe::load`] reads a TOML file and its `--set` overrides into checked types.
 //! 2. [`hub`] turns the recipe's model into a local folder: first the small files, then the weights.
 //! 3. [`Dataset::load`] reads the rows, renders chats with the model's template, tokenises them and
-//!    marks the targets.
+//!    marks the targets. Large data goes to a mapped file in the [`TokenCache`].
 //! 4. [`Dataset::batch`] and [`Train::learning_rate_at`] give each step its examples and its rate.
 //!
 //! For `rpipe simulate`, [`CostFile`] reads the times of a model's layers. For `rpipe plan`,
@@ -29,13 +29,15 @@ pub mod hub;
 mod learning_rate;
 mod machine;
 mod recipe;
+mod saved;
 mod text;
 mod tokenizer;
 mod toml_file;
 
 pub use cost_file::{CostFile, StageLists};
-pub use data::{Counts, Dataset, Example, Limits, Outline};
+pub use data::{Counts, Dataset, Example, Limits, Outline, Preview, TokenCache};
 pub use error::{Error, Result, Warning};
 pub use machine::{GpuProfile, MachineProfile};
 pub use recipe::*;
-pub use tokenizer::SavedFile;
+pub use saved::SavedFile;
+pub use text::printable;

@@ -1,39 +1,40 @@
-//! A model folder's tokenizer, set up as transformers sets it up, and its files for saving.
+//! A model folder's tokenizer, set up as transformers sets it up.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::Path;
 
+use aho_corasick::{AhoCorasick, MatchKind};
 use serde_json::{Map, Value};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper};
+use tokenizers::{
+    AddedToken, ModelWrapper, NormalizerWrapper, PostProcessorWrapper, PreTokenizerWrapper,
+};
 
-use crate::chat::Sources;
-use crate::{Error, Result, text};
+use crate::error::excerpt;
+use crate::saved::MODEL_CONFIG;
+use crate::{Error, Model, Result, text};
 
 /// The files that make up a tokenizer. A model has some of them.
 pub(crate) const FILES: [&str; 7] = [
     MAIN,
     CONFIG,
-    "special_tokens_map.json",
+    SPECIAL_TOKENS,
     "added_tokens.json",
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
 ];
+/// The files that `Tokenizer::load` reads.
+pub(crate) const INPUTS: [&str; 4] = [MAIN, CONFIG, SPECIAL_TOKENS, MODEL_CONFIG];
+pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const MAIN: &str = "tokenizer.json";
 pub(crate) const CONFIG: &str = "tokenizer_config.json";
 pub(crate) const RESTORE: &str = "copy or download the model's files again";
 
-/// A file to write beside the trained weights.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct SavedFile {
-    /// A plain name, with no folder.
-    pub name: String,
-    /// Its bytes.
-    pub contents: Vec<u8>,
-}
+/// A longer text is tokenised in blocks, as the tokenizer takes about 100 bytes for each byte.
+const BLOCK_BYTES: usize = 64 << 10;
 
 /// A text's tokens, each with the bytes of the text that it stands for.
 pub(crate) struct Encoded {
@@ -47,6 +48,7 @@ pub(crate) struct Tokenizer {
     pub named: BTreeMap<String, String>,
     /// The spellings of the control tokens, by id.
     pub control: HashMap<u32, String>,
+    controls: AhoCorasick,
     /// What the tokenizer puts before plain text: BOS, or nothing.
     pub prefix: Vec<u32>,
     pub eos: Option<u32>,
@@ -62,7 +64,7 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
 
         let config = read_object(folder, CONFIG)?;
-        let model_config = read_object(folder, "config.json")?;
+        let model_config = read_object(folder, MODEL_CONFIG)?;
         follow_class(&mut inner, &config, &model_config).map_err(broken)?;
 
         let probe = inner.encode("a", true).map_err(broken)?;
@@ -72,7 +74,7 @@ impl Tokenizer {
         inner.with_post_processor(None::<PostProcessorWrapper>);
 
         let mut named = BTreeMap::new();
-        for (key, value) in read_object(folder, "special_tokens_map.json")?.iter().chain(&config) {
+        for (key, value) in read_object(folder, SPECIAL_TOKENS)?.iter().chain(&config) {
             let spelling = value.as_str().or_else(|| value.get("content")?.as_str());
             if let Some(spelling) = spelling.filter(|_| key.ends_with("_token")) {
                 named.insert(key.clone(), spelling.to_string());
@@ -87,33 +89,124 @@ impl Tokenizer {
             }
         }
         let eos = named.get("eos_token").and_then(|spelling| inner.token_to_id(spelling));
-        let added = inner.get_added_tokens_decoder().into_iter();
-        let control = added.filter(|(_, t)| t.special).map(|(id, t)| (id, t.content)).collect();
-        Ok(Self { inner, named, control, prefix, eos })
+        let (control, controls) = control_tokens(&inner).map_err(broken)?;
+        Ok(Self { inner, named, control, controls, prefix, eos })
+    }
+
+    /// The folder's tokenizer, with any `model.eos_token` as its EOS.
+    pub fn for_model(model: &Model, folder: &Path) -> Result<Self> {
+        let mut tokenizer = Self::load(folder)?;
+        let Some(spelling) = &model.eos_token else { return Ok(tokenizer) };
+        let eos = tokenizer.id_of_eos(spelling)?;
+        if !tokenizer.control.contains_key(&eos) {
+            // As transformers will, when it loads the saved files.
+            let broken = |cause| Error::unreadable(&folder.join(MAIN), cause, RESTORE);
+            tokenizer
+                .inner
+                .add_special_tokens([AddedToken::from(spelling, true)])
+                .map_err(broken)?;
+            (tokenizer.control, tokenizer.controls) =
+                control_tokens(&tokenizer.inner).map_err(broken)?;
+        }
+        tokenizer.named.insert("eos_token".into(), spelling.clone());
+        Ok(Self { eos: Some(eos), ..tokenizer })
+    }
+
+    /// The id of the token that `model.eos_token` spells.
+    pub fn id_of_eos(&self, spelling: &str) -> Result<u32> {
+        self.inner.token_to_id(spelling).ok_or_else(|| {
+            let distance = |other: &str| strsim::osa_distance(spelling, other);
+            let mut near = Vec::from_iter(self.control.values().map(|t| (distance(t), t)));
+            near.sort();
+            let near = Vec::from_iter(near.iter().take(5).map(|(_, token)| token));
+            Error::new(
+                format!("model.eos_token = {:?} is not a token of this model", excerpt(spelling)),
+                format!("no token can be added, so set it to one of the model's, such as {near:?}"),
+            )
+        })
     }
 
     /// Tokenises the text alone, adding nothing at either end.
     pub fn encode(&self, text: &str) -> Result<Encoded> {
-        let encoding = self.inner.encode(text, false).map_err(|cause| {
-            Error::new(format!("the tokenizer failed: {cause}"), "remove the row, or correct it")
-        })?;
-        let spans = encoding.get_offsets().iter().map(|&(start, end)| start..end).collect();
-        Ok(Encoded { ids: encoding.get_ids().to_vec(), spans })
+        self.encode_passage(text, true)
+    }
+
+    /// Tokenises a part of a text that was cut at a [`word_break`] as it would be in the whole.
+    pub fn encode_passage(&self, text: &str, is_first: bool) -> Result<Encoded> {
+        let encode = |text: &str| {
+            self.inner.encode(text, false).map_err(|cause| {
+                Error::new(
+                    format!("the tokenizer failed: {cause}"),
+                    "remove the row, or correct it",
+                )
+            })
+        };
+        let (mut whole, mut start) = (Encoded { ids: Vec::new(), spans: Vec::new() }, 0);
+        while start < text.len() {
+            // The search checks all the UTF-8 that it is given, so it is given a block at a time.
+            let later = text.as_bytes().get(start + BLOCK_BYTES..).unwrap_or_default();
+            let mut blocks = later.chunks(BLOCK_BYTES).enumerate();
+            let cut = blocks.find_map(|(n, bytes)| Some(n * BLOCK_BYTES + word_break(bytes)?));
+            let block = &text[start..cut.map_or(text.len(), |cut| start + BLOCK_BYTES + cut)];
+            // Some tokenizers mark the start of a text. A word in front takes that mark, and goes.
+            let goes_on = (start > 0 || !is_first) && block.starts_with(' ');
+            let led = goes_on.then(|| encode(&format!("a{block}"))).transpose()?;
+            let (encoding, lead) = match led {
+                Some(led) if led.get_offsets().iter().all(|&(at, end)| at > 0 || end <= 1) => {
+                    (led, 1)
+                }
+                _ => (encode(block)?, 0),
+            };
+            let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+            for (&id, &(at, end)) in tokens.filter(|(_, (at, _))| *at >= lead) {
+                whole.ids.push(id);
+                whole.spans.push(start + at - lead..start + end - lead);
+            }
+            start += block.len();
+        }
+        Ok(whole)
+    }
+
+    /// The text of some tokens, control tokens included, if it knows them all.
+    pub fn spell(&self, ids: &[u32]) -> Option<String> {
+        let tokens: Vec<_> =
+            ids.iter().map(|&id| self.inner.id_to_token(id)).collect::<Option<_>>()?;
+        match self.inner.get_decoder() {
+            Some(_) => self.inner.decode(ids, false).ok(),
+            None => Some(tokens.concat()),
+        }
     }
 
     /// The control token that starts first in `text`, and where.
     pub fn find_control(&self, text: &str) -> Option<Range<usize>> {
-        let added = self.inner.get_added_vocabulary();
-        let pieces = added.extract_and_normalize(None::<&NormalizerWrapper>, text);
-        let pieces = pieces
-            .get_splits(tokenizers::OffsetReferential::Original, tokenizers::OffsetType::Byte);
-        pieces.into_iter().find_map(|(_, (start, end), tokens)| {
-            let spelling = self.control.get(&tokens.as_ref()?.first()?.id)?;
-            // The piece may include white space that the token swallows.
-            let start = start + text.get(start..end)?.find(spelling.as_str())?;
-            Some(start..start + spelling.len())
-        })
+        self.controls.find(text).map(|found| found.range())
     }
+}
+
+/// The control tokens by id, and a search for them.
+fn control_tokens(
+    tokenizer: &tokenizers::Tokenizer,
+) -> tokenizers::Result<(HashMap<u32, String>, AhoCorasick)> {
+    let added = tokenizer.get_added_tokens_decoder().into_iter();
+    let control = added.filter(|(_, token)| token.special && !token.content.is_empty());
+    let control = HashMap::from_iter(control.map(|(id, token)| (id, token.content)));
+    let search =
+        AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(control.values());
+    Ok((control, search?))
+}
+
+/// The first space between two letters, where every tokenizer in use starts a token.
+pub(crate) fn word_break(bytes: &[u8]) -> Option<usize> {
+    let mut offset = 0;
+    bytes.utf8_chunks().find_map(|chunk| {
+        let (text, start) = (chunk.valid(), offset);
+        offset += text.len() + chunk.invalid().len();
+        let parts_words = |&at: &usize| {
+            text[..at].ends_with(char::is_alphabetic)
+                && text[at + 1..].starts_with(char::is_alphabetic)
+        };
+        text.match_indices(' ').map(|(at, _)| at).find(parts_words).map(|at| start + at)
+    })
 }
 
 /// For two of its tokenizer classes, transformers keeps the vocabulary of `tokenizer.json` and splits
@@ -159,31 +252,4 @@ pub(crate) fn read_object(folder: &Path, name: &str) -> Result<Map<String, Value
     }
     serde_json::from_str(&text::read(&path, RESTORE)?)
         .map_err(|cause| Error::unreadable(&path, cause, RESTORE))
-}
-
-/// The folder's tokenizer files, with `templates` in place of the model's own.
-pub(crate) fn files_to_save(folder: &Path, templates: Option<&Sources>) -> Result<Vec<SavedFile>> {
-    let mut files = Vec::new();
-    let mut save = |name: &str, contents| files.push(SavedFile { name: name.into(), contents });
-    for name in FILES.into_iter().filter(|&name| name != CONFIG && folder.join(name).exists()) {
-        let path = folder.join(name);
-        save(name, std::fs::read(&path).map_err(|cause| Error::unreadable(&path, cause, RESTORE))?);
-    }
-    let mut config = read_object(folder, CONFIG)?;
-    config.shift_remove("chat_template");
-    match templates {
-        Some(Sources { default, tool_use: Some(tool_use), .. }) => {
-            let list = serde_json::json!([
-                { "name": "default", "template": default },
-                { "name": "tool_use", "template": tool_use },
-            ]);
-            config.insert("chat_template".into(), list);
-        }
-        Some(Sources { default, .. }) => save("chat_template.jinja", default.clone().into_bytes()),
-        None => {}
-    }
-    if !config.is_empty() {
-        save(CONFIG, format!("{:#}\n", Value::Object(config)).into_bytes());
-    }
-    Ok(files)
 }

@@ -2,10 +2,12 @@
 
 mod counts;
 mod cuda;
+mod data;
 mod doctor;
 mod full;
 mod library;
 mod machines;
+mod model_files;
 mod parity;
 mod plan;
 mod precisions;

@@ -30,9 +30,11 @@ impl Message {
         Self { role: role.into(), content: content.into(), extra: Map::new(), trained }
     }
 
-    /// Reads a list of messages in OpenAI's form.
+    /// Reads a list of messages in OpenAI's form or in ShareGPT's, or a string of JSON that has one.
     pub fn list(value: &Value) -> Result<Vec<Self>> {
-        let Some(items) = value.as_array() else {
+        let is_json = value.as_str().is_some_and(|text| text.trim_start().starts_with('['));
+        let cell = is_json.then(|| parsed(value, "messages")).transpose()?;
+        let Some(items) = cell.as_ref().unwrap_or(value).as_array() else {
             let problem = format!("expected a list of messages, found {}", excerpt(value));
             return Err(Error::new(problem, EXAMPLE));
         };
@@ -41,17 +43,29 @@ impl Message {
     }
 
     fn read(value: &Value) -> Result<Self> {
-        if value.get("from").is_some() && value.get("value").is_some() {
-            let problem = "ShareGPT messages are not supported by this version of rpipe";
-            return Err(Error::new(problem, EXAMPLE));
-        }
-        let mut extra = value.as_object().cloned().unwrap_or_default();
+        // Parquet's JSON columns hold each message as a string.
+        let object = parsed(value, "a message").unwrap_or_default();
+        let mut extra = if let Value::Object(fields) = object { fields } else { Map::new() };
         // Exports spell an absent field as null, which a template would print as "None".
         extra.retain(|_, value| !value.is_null());
-
-        let role = extra.shift_remove("role");
-        let role = match role.as_ref().and_then(Value::as_str) {
-            Some("function") => "tool",
+        let mut take = |names: [&str; 2]| {
+            let keys = names.map(|name| extra.keys().find(|key| key.eq_ignore_ascii_case(name)));
+            let key = keys.into_iter().flatten().next()?.clone();
+            extra.shift_remove(&key)
+        };
+        let (role, mut content) = (take(["role", "from"]), take(["content", "value"]));
+        let role = role.as_ref().and_then(Value::as_str).map(|role| role.trim().to_lowercase());
+        let role = match role.as_deref() {
+            Some("human") => "user",
+            Some("gpt" | "chatgpt" | "model" | "ai") => "assistant",
+            Some("function" | "observation" | "function_response") => "tool",
+            // ShareGPT gives a call a turn of its own.
+            Some("function_call") => {
+                let calls = parsed(&content.take().unwrap_or_default(), "a function_call turn")?;
+                let calls = if calls.is_array() { calls } else { json!([calls]) };
+                extra.insert("tool_calls".into(), as_functions(&calls, "the call")?.into());
+                "assistant"
+            }
             Some(role) if ROLES.contains(&role) => role,
             Some(role) => {
                 let problem = format!("unknown role \"{}\"", excerpt(role));
@@ -67,14 +81,12 @@ impl Message {
         if !calls.is_empty() {
             extra.insert("tool_calls".into(), calls.into());
         }
-        // Templates disagree on the name, so offer both that are in use, as transformers does.
-        if let Some(reasoning) = REASONING_FIELDS.iter().find_map(|key| extra.get(*key)).cloned() {
-            extra.entry("thinking").or_insert_with(|| reasoning.clone());
-            extra.insert("reasoning_content".into(), reasoning);
-        }
-        let content = match extra.shift_remove("content") {
+        let in_parts = content.as_mut().and_then(take_thinking_parts);
+        let in_field = |key: &&str| extra.get(*key)?.as_str().filter(|text| !text.is_empty());
+        let reasoning = REASONING_FIELDS.iter().find_map(in_field).map(String::from).or(in_parts);
+        let content = match content {
             Some(content) => content_text(content, role)?,
-            None if extra.contains_key("tool_calls") || extra.contains_key("thinking") => "".into(),
+            None if extra.contains_key("tool_calls") || reasoning.is_some() => "".into(),
             None => return Err(Error::new("it has no content", EXAMPLE)),
         };
         let weighted = match extra.get("weight").map(Value::as_f64) {
@@ -85,7 +97,26 @@ impl Message {
                 return Err(Error::new("its weight is neither 0 nor 1", help));
             }
         };
-        Ok(Self { role: role.into(), content, extra, trained: weighted && role == "assistant" })
+        let trained = weighted && role == "assistant";
+        let mut message = Self { role: role.into(), content, extra, trained };
+        if reasoning.is_some() {
+            message.set_reasoning(reasoning);
+        }
+        Ok(message)
+    }
+
+    /// Templates disagree on the field's name, so it is offered under each that is in use.
+    pub fn set_reasoning(&mut self, reasoning: Option<String>) {
+        for field in REASONING_FIELDS {
+            match &reasoning {
+                Some(text) => self.extra.insert(field.into(), text.as_str().into()),
+                None => self.extra.shift_remove(field),
+            };
+        }
+    }
+
+    pub fn reasoning_field(&self) -> Option<&str> {
+        self.extra.get(REASONING_FIELDS[0])?.as_str().filter(|text| !text.is_empty())
     }
 
     pub fn is_assistant(&self) -> bool {
@@ -99,10 +130,16 @@ impl Message {
     /// The assistant's reasoning, from its own field or from `<think>` tags.
     pub fn reasoning(&self) -> Option<&str> {
         let inline = || Some(self.content.split_once("</think>")?.0.trim_start());
-        let field = self.extra.get("reasoning_content").and_then(Value::as_str);
-        let reasoning = field.or_else(inline).filter(|_| self.is_assistant())?;
+        let reasoning = self.reasoning_field().or_else(inline).filter(|_| self.is_assistant())?;
         Some(reasoning.trim_start_matches("<think>").trim())
     }
+}
+
+/// Takes the parts like `{"type": "thinking", "thinking": "..."}` out of a list, and joins them.
+fn take_thinking_parts(content: &mut Value) -> Option<String> {
+    let parts = content.as_array_mut()?.extract_if(.., |part| part["thinking"].is_string());
+    let texts = parts.filter_map(|part| part["thinking"].as_str().map(String::from));
+    Some(texts.collect::<String>()).filter(|text| !text.is_empty())
 }
 
 fn content_text(content: Value, role: &str) -> Result<String> {
@@ -122,14 +159,14 @@ fn content_text(content: Value, role: &str) -> Result<String> {
 
 /// Templates print arguments with `tojson`, which would quote a JSON string a second time.
 fn tool_calls(calls: Value) -> Result<Vec<Value>> {
-    let mut calls = objects(calls, "tool_calls")?;
+    let mut calls = objects(&calls, "tool_calls")?;
     for call in &mut calls {
         let pointer =
             if call.get("function").is_some() { "/function/arguments" } else { "/arguments" };
         if let Some(arguments) = call.pointer_mut(pointer) {
             *arguments = match arguments.take() {
                 Value::String(text) if text.trim().is_empty() => json!({}),
-                other => parsed(other, "a tool call's arguments")?,
+                other => parsed(&other, "a tool call's arguments")?,
             };
         }
     }
@@ -139,36 +176,45 @@ fn tool_calls(calls: Value) -> Result<Vec<Value>> {
 /// A row's `tools`, or its legacy `functions` in the same form. An empty list is no tools.
 pub(crate) fn tools(tools: Option<&Value>, functions: Option<&Value>) -> Result<Option<Value>> {
     let tools = match (tools, functions) {
-        (Some(tools), _) => objects(tools.clone(), "tools")?,
-        (None, Some(functions)) => objects(functions.clone(), "functions")?
-            .into_iter()
-            .map(|function| json!({ "type": "function", "function": function }))
-            .collect(),
+        (Some(tools), _) => objects(tools, "tools")?,
+        (None, Some(functions)) => as_functions(functions, "functions")?,
         (None, None) => Vec::new(),
     };
     Ok((!tools.is_empty()).then(|| tools.into()))
 }
 
-fn objects(value: Value, what: &str) -> Result<Vec<Value>> {
+/// A list of tools or of calls, each wrapped as OpenAI wraps it.
+fn as_functions(list: &Value, what: &str) -> Result<Vec<Value>> {
+    let wrap = |item: Value| match item.get("function") {
+        Some(_) => item,
+        None => json!({ "type": "function", "function": item }),
+    };
+    Ok(objects(list, what)?.into_iter().map(wrap).collect())
+}
+
+fn objects(value: &Value, what: &str) -> Result<Vec<Value>> {
     if value == "" {
         return Ok(Vec::new());
     }
-    match parsed(value, what)? {
-        Value::Array(items) if items.iter().all(Value::is_object) => Ok(items),
-        other => Err(Error::new(
-            format!("{what} is not a list of objects: {}", excerpt(other)),
+    let list = parsed(value, what)?;
+    let object = |item| parsed(item, what).ok().filter(Value::is_object);
+    list.as_array().and_then(|items| items.iter().map(object).collect()).ok_or_else(|| {
+        Error::new(
+            format!("{what} is not a list of objects: {}", excerpt(&list)),
             r#"write it like [{"type": "function", "function": {"name": ...}}]"#,
-        )),
-    }
+        )
+    })
 }
 
 /// The value itself, or the JSON that a string holds.
-fn parsed(value: Value, what: &str) -> Result<Value> {
-    let Value::String(text) = value else { return Ok(value) };
-    serde_json::from_str(&text).map_err(|cause| {
-        Error::new(
-            format!("the string in {what} is not JSON: {cause}"),
-            "correct it, or remove the row",
-        )
+pub(crate) fn parsed(value: &Value, what: &str) -> Result<Value> {
+    let Value::String(text) = value else { return Ok(value.clone()) };
+    serde_json::from_str(text).map_err(|cause| {
+        let help = if text.contains("{'") || text.contains("['") {
+            "it looks like Python's repr: write it with json.dumps"
+        } else {
+            "correct it, or remove the row"
+        };
+        Error::new(format!("the string in {what} is not JSON: {cause}"), help)
     })
 }

@@ -4,15 +4,15 @@
 //! and searching for a message's words fails when they occur twice. So the chat is rendered a second
 //! time with a mark after each message's content, which tells where that content ends. A turn then
 //! starts where the template's own prompt for it stops, measured from the mark before it, and runs
-//! through the end-of-turn token, which a made-up chat reveals once per template.
+//! through the end-of-turn token, which `closers` finds once per template.
 
 use std::ops::Range;
 
 use minijinja::Value;
-use serde_json::json;
 
+use super::habits::Habits;
 use super::template::{Ending, Template, variable};
-use super::{Chat, Message, python};
+use super::{Chat, Message, closers, python};
 use crate::tokenizer::Tokenizer;
 use crate::{Error, Model, Result};
 
@@ -39,6 +39,7 @@ pub(crate) struct Rendered {
 /// A template, and what it puts around an assistant's turn.
 pub(crate) struct Format {
     template: Template,
+    habits: Habits,
     /// What opens every turn, past or last, with reasoning or without.
     header: String,
     /// The length of the generation prompt, which may go on after the header.
@@ -88,8 +89,9 @@ fn marked(index: usize, message: &Message) -> Value {
 impl Format {
     pub fn new(source: &str, origin: &str, model: &Model, tokenizer: &Tokenizer) -> Result<Self> {
         let template = Template::new(source, origin, model, tokenizer)?;
+        let habits = Habits::of(&template, source);
         let [question, answer, follow_up] = ["Qq1zx", "Aa2zx", "Qq3zx"];
-        let mut chat = [("user", question), ("assistant", answer), ("user", follow_up)]
+        let chat = [("user", question), ("assistant", answer), ("user", follow_up)]
             .map(|(role, content)| Message::new(role, content));
         // A probe that the template refuses teaches nothing; real rows will show the reason.
         let after = |word: &str, messages: &[Message], ending| {
@@ -103,9 +105,7 @@ impl Format {
         let prompted = after(question, &chat[..1], Ending::Prompting);
         let past = before(answer, after(question, &chat, Ending::Closed));
         let mut reasoned = chat[..2].to_vec();
-        for field in ["reasoning_content", "thinking"] {
-            reasoned[1].extra.insert(field.into(), answer.into());
-        }
+        reasoned[1].set_reasoning(Some(answer.into()));
         let reasoned = before(answer, after(question, &reasoned, Ending::Closed));
         let opens = shared_start(&closed, &prompted);
         // A prompt may end in an empty reasoning block, or an open one. The header stops before it.
@@ -119,35 +119,17 @@ impl Format {
             _ => (prompted.get(opens..shared).unwrap_or(""), ""),
         };
 
-        let control = |tail: &str| Some(tail[tokenizer.find_control(tail)?].to_string());
-        let last = after(answer, &chat[..2], Ending::Closed);
-        let first_line = || last.trim().lines().next().map(|line| line.trim().to_string());
-        let mut closers: Vec<String> = control(&last).or_else(first_line).into_iter().collect();
-        let middle = before(follow_up, after(answer, &chat, Ending::Closed));
-        let call = json!({ "name": "probe", "arguments": { "key": answer } });
-        let calls = json!([{ "id": "call00001", "type": "function", "function": call }]);
-        chat[1].content.clear();
-        chat[1].extra.insert("tool_calls".into(), calls);
-        let called = after(answer, &chat[..2], Ending::Closed);
-        for tail in [middle, called] {
-            if !closers.iter().any(|closer| tail.contains(closer)) {
-                closers.extend(control(&tail));
-            }
-        }
-
+        let closers = closers::find(&template, &habits, tokenizer);
         let (header, unprompted) = (header.to_string(), unprompted.to_string());
-        Ok(Self { template, header, prompt_len: prompted.len() - opens, unprompted, closers })
-    }
-
-    /// Whether a control token marks the end of a turn, for the model to learn to stop on.
-    pub fn ends_turns(&self, tokenizer: &Tokenizer) -> bool {
-        self.closers.iter().any(|closer| tokenizer.find_control(closer).is_some())
+        let prompt_len = prompted.len() - opens;
+        Ok(Self { template, habits, header, prompt_len, unprompted, closers })
     }
 
     pub fn render(&self, chat: &Chat) -> Result<Rendered> {
+        let messages = self.habits.suit(&chat.messages);
         let tools = chat.tools.as_ref().map(python::from_json);
         let render = |messages: &[Value], end| self.template.render(messages, tools.as_ref(), end);
-        let plain: Vec<Value> = chat.messages.iter().map(|m| variable(m, &m.content)).collect();
+        let plain: Vec<Value> = messages.iter().map(|m| variable(m, &m.content)).collect();
         let text = render(&plain, Ending::Closed)?;
 
         // A mark must not change the text around it, as it does where a template tests for empty
@@ -156,11 +138,11 @@ impl Format {
             let render = Marked::parse(&render(messages, Ending::Closed).ok()?);
             (render.text == text).then_some(render)
         };
-        let mut has_mark: Vec<bool> = (chat.messages.iter())
+        let mut has_mark: Vec<bool> = (messages.iter())
             .map(|message| !message.is_assistant() || !message.content.trim().is_empty())
             .collect();
         let mut shadow = plain.clone();
-        for (index, message) in chat.messages.iter().enumerate().filter(|(i, _)| has_mark[*i]) {
+        for (index, message) in messages.iter().enumerate().filter(|(i, _)| has_mark[*i]) {
             shadow[index] = marked(index, message);
         }
         let whole = faithful(&shadow).unwrap_or_else(|| {
@@ -179,7 +161,7 @@ impl Format {
         let mut losses = Vec::new();
         let mut targets = Vec::new();
         let mut cursor = 0;
-        for (index, message) in chat.messages.iter().enumerate() {
+        for (index, message) in messages.iter().enumerate() {
             let dropped = has_mark[index]
                 && whole.end_of(index).is_none()
                 && !message.content.trim().is_empty();
@@ -193,7 +175,7 @@ impl Format {
                 render(&shadow[..index], Ending::Prompting).map(|text| Marked::parse(&text));
             let turn = self
                 .start(&whole, prompt.ok(), index, cursor)
-                .map(|start| start..self.end(&whole, &chat.messages, index, start))
+                .map(|start| start..self.end(&whole, &messages, index, start))
                 .ok_or_else(|| {
                     Error::new(
                         format!("cannot tell where the chat template starts message {}", index + 1),
@@ -273,7 +255,7 @@ impl Format {
 }
 
 /// The length of the start that two texts share, not counting a tag or word that they part within.
-fn shared_start(lead: &str, text: &str) -> usize {
+pub(super) fn shared_start(lead: &str, text: &str) -> usize {
     match lead.char_indices().find(|&(at, c)| !text.get(at..).is_some_and(|t| t.starts_with(c))) {
         None => lead.len(),
         Some((at, _)) if at == text.len() => at,
@@ -281,9 +263,13 @@ fn shared_start(lead: &str, text: &str) -> usize {
     }
 }
 
-/// Whether any of a list of tools, or of calls to them, goes unnamed in the text.
+/// Whether the text lacks any of a list of tools, or of calls to them.
 fn lacks_a_tool(text: &str, list: Option<&serde_json::Value>) -> bool {
     let items = list.and_then(|list| list.as_array()).into_iter().flatten();
-    let mut names = items.filter_map(|item| item.get("function").unwrap_or(item)["name"].as_str());
-    names.any(|name| !text.contains(name))
+    items.map(|item| item.get("function").unwrap_or(item)).any(|tool| {
+        // A call names a tool too, so its first words are looked for, as far as no escape is needed.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || c == ' ';
+        let words = tool["description"].as_str().and_then(|all| all.split(|c| !is_plain(c)).next());
+        [tool["name"].as_str(), words].into_iter().flatten().any(|part| !text.contains(part.trim()))
+    })
 }

@@ -8,9 +8,10 @@ use super::{Message, python};
 use crate::tokenizer::{self, RESTORE, Tokenizer};
 use crate::{ChatTemplate, Error, Model, Result, text};
 
-/// Where a model keeps its default template and its template for chats with tools.
-pub(crate) const TEMPLATE_FILES: [&str; 2] =
-    ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"];
+/// Where a model keeps its default template, its template for chats with tools, and the template
+/// that an older processor saved.
+pub(crate) const TEMPLATE_FILES: [&str; 3] =
+    ["chat_template.jinja", "additional_chat_templates/tool_use.jinja", "chat_template.json"];
 
 /// The text of the templates that a run uses.
 pub(crate) struct Sources {
@@ -28,7 +29,7 @@ impl Sources {
             let default = text::read(path, help)?;
             Ok(Some(Self { origin: path.display().to_string(), default, tool_use }))
         };
-        let [default, tool_use] = TEMPLATE_FILES.map(|name| folder.join(name));
+        let [default, tool_use, _] = TEMPLATE_FILES.map(|name| folder.join(name));
         match &model.chat_template {
             ChatTemplate::None => Ok(None),
             ChatTemplate::File(path) => {
@@ -38,12 +39,15 @@ impl Sources {
                 let tool_use = tool_use.exists().then(|| text::read(&tool_use, RESTORE));
                 from_file(&default, tool_use.transpose()?, RESTORE)
             }
-            ChatTemplate::Model => Self::from_config(folder),
+            ChatTemplate::Model => match Self::from_config(folder, tokenizer::CONFIG)? {
+                None => Self::from_config(folder, TEMPLATE_FILES[2]),
+                found => Ok(found),
+            },
         }
     }
 
-    fn from_config(folder: &Path) -> Result<Option<Self>> {
-        let config = tokenizer::read_object(folder, tokenizer::CONFIG)?;
+    fn from_config(folder: &Path, file: &str) -> Result<Option<Self>> {
+        let config = tokenizer::read_object(folder, file)?;
         let Some(entry) = config.get("chat_template").filter(|entry| !entry.is_null()) else {
             return Ok(None);
         };
@@ -51,7 +55,7 @@ impl Sources {
             let item = entry.as_array()?.iter().find(|item| item["name"] == name)?;
             item["template"].as_str().map(String::from)
         };
-        let origin = folder.join(tokenizer::CONFIG).display().to_string();
+        let origin = folder.join(file).display().to_string();
         match entry.as_str().map(String::from).or_else(|| named("default")) {
             Some(default) => Ok(Some(Self { origin, default, tool_use: named("tool_use") })),
             None => Err(Error::new(

@@ -7,7 +7,10 @@ use std::sync::OnceLock;
 use serde_json::{Map, Value};
 
 use super::estimate::{self, IfMissing, Missing};
+use super::fields::Fields;
+use super::file::{self, Body, Passage};
 use super::notes::Note;
+use super::pieces::Cutter;
 use super::row::Row;
 use super::{Example, Limits};
 use crate::chat::{Chat, Format, Sources};
@@ -19,6 +22,10 @@ use crate::{Column, Error, Recipe, Result, TooLong, TrainOn};
 pub(super) struct Outcome {
     pub examples: Vec<Example>,
     pub notes: Vec<Note>,
+    /// The control tokens that end its trained turns.
+    pub end_of_turn: Vec<(u32, String)>,
+    /// In place of examples: the tokens of a part of a text file, and whether it is the last.
+    pub passage: Option<(Vec<u32>, bool)>,
 }
 
 pub(super) struct Encoder<'a> {
@@ -30,8 +37,8 @@ pub(super) struct Encoder<'a> {
     missing: Option<Missing>,
     // Loaded by the first row that needs them, as rows of ids must work with no tokenizer.
     tokenizer: OnceLock<Result<Tokenizer>>,
-    default_format: OnceLock<Result<(Format, bool)>>,
-    tool_format: OnceLock<Result<(Format, bool)>>,
+    default_format: OnceLock<Result<Format>>,
+    tool_format: OnceLock<Result<Format>>,
 }
 
 impl<'a> Encoder<'a> {
@@ -61,34 +68,61 @@ impl<'a> Encoder<'a> {
         }
     }
 
-    pub fn encode(&self, record: Map<String, Value>) -> Result<Outcome> {
-        let data = &self.recipe.data;
+    pub fn encode(&self, body: Body) -> Result<Outcome> {
         let mut outcome = Outcome::default();
-        let optional = [Column::System, Column::Input, Column::Tools];
-        for column in optional {
-            if data.columns.get(&column).is_some_and(|field| !record.contains_key(field)) {
+        match body {
+            Body::Json(row) => self.record(&file::parse(&row)?, &mut outcome)?,
+            Body::Fields(record) => self.record(&record, &mut outcome)?,
+            Body::Passage(passage) => {
+                let missing = self.missing.filter(|missing| *missing == Missing::Tokenizer);
+                outcome.notes.extend(missing.map(Note::Estimated));
+                let example = match missing {
+                    Some(_) => estimate::text(&passage.text),
+                    None => self.plain(&passage, 0, &mut outcome)?,
+                };
+                outcome.passage = Some((example.input_ids, passage.is_last));
+            }
+        }
+        Ok(outcome)
+    }
+
+    fn record(&self, record: &Map<String, Value>, outcome: &mut Outcome) -> Result<()> {
+        let data = &self.recipe.data;
+        let fields = Fields::new(record, data);
+        for column in [Column::System, Column::Input, Column::Tools] {
+            if data.columns.get(&column).is_some_and(|field| fields.find(field).is_none()) {
                 outcome.notes.push(Note::NoColumn(column));
             }
         }
-        let row = Row::read(&record, data)?;
+        let row = Row::read(&fields)?;
         let missing = self.missing.filter(|missing| missing.hinders(&row, &self.recipe.model));
-        let notes = &mut outcome.notes;
-        notes.extend(missing.map(Note::Estimated));
+        outcome.notes.extend(missing.map(Note::Estimated));
+        if let Row::Pair(chat) = &row
+            && chat.messages.iter().rev().take(2).any(|half| half.content.trim().is_empty())
+        {
+            outcome.notes.push(Note::EmptyHalf);
+        }
         let mut example = match (row, self.templates) {
             (Row::Text(text), _) => {
-                match missing {
-                    _ if text.is_empty() => notes.push(Note::NoTarget),
-                    Some(_) => self.document(estimate::text(&text), &mut outcome),
-                    None => self.document(self.plain(&text, 0)?, &mut outcome),
+                let tokens = match missing {
+                    _ if text.is_empty() => Vec::new(),
+                    Some(_) => estimate::text(&text).input_ids,
+                    None => self.plain(&whole(text), 0, outcome)?.input_ids,
+                };
+                outcome.examples = Cutter::new(data.max_length).cut(tokens, true);
+                match outcome.examples.len() {
+                    0 => outcome.notes.push(Note::NoTarget),
+                    1 => {}
+                    _ => outcome.notes.push(Note::Split),
                 }
-                return Ok(outcome);
+                return Ok(());
             }
             (Row::Chat(chat) | Row::Pair(chat), _) if missing.is_some() => estimate::chat(&chat),
             (Row::Tokens { ids, labels }, _) => self.tokens(&ids, labels)?,
             (Row::Chat(chat) | Row::Pair(chat), Some(sources)) => {
-                self.chat(&chat, sources, notes)?
+                self.chat(&chat, sources, outcome)?
             }
-            (Row::Pair(chat), None) => self.joined(&chat, notes)?,
+            (Row::Pair(chat), None) => self.joined(&chat, outcome)?,
             (Row::Chat(_), None) => {
                 return Err(Error::new(
                     "the row is a chat, and there is no chat template to render it",
@@ -99,15 +133,19 @@ impl<'a> Encoder<'a> {
         if data.train_on == TrainOn::All {
             example.labels = example.input_ids.iter().copied().map(Some).collect();
         }
-        self.fit(example, &mut outcome).map_err(|error| match missing {
+        self.fit(example, outcome).map_err(|error| match missing {
             Some(_) => error.at("by an estimate from its text"),
             None => error,
         })?;
-        Ok(outcome)
+        // An end may have been cut off, or dropped with its row.
+        let is_kept = |id| outcome.examples.iter().any(|kept| kept.labels.contains(&Some(id)));
+        outcome.end_of_turn.retain(|(id, _)| is_kept(*id));
+        Ok(())
     }
 
     fn tokenizer(&self) -> Result<&Tokenizer> {
-        self.tokenizer.get_or_init(|| Tokenizer::load(self.folder)).as_ref().map_err(Error::clone)
+        let load = || Tokenizer::for_model(&self.recipe.model, self.folder);
+        self.tokenizer.get_or_init(load).as_ref().map_err(Error::clone)
     }
 
     fn tokens(&self, ids: &[i64], labels: Option<Vec<Option<i64>>>) -> Result<Example> {
@@ -132,28 +170,30 @@ impl<'a> Encoder<'a> {
         })
     }
 
-    fn chat(&self, chat: &Chat, sources: &Sources, notes: &mut Vec<Note>) -> Result<Example> {
+    fn chat(&self, chat: &Chat, sources: &Sources, outcome: &mut Outcome) -> Result<Example> {
         let tokenizer = self.tokenizer()?;
         let (source, format) = match &sources.tool_use {
             Some(source) if chat.tools.is_some() => (source, &self.tool_format),
             _ => (&sources.default, &self.default_format),
         };
-        let format = format.get_or_init(|| {
-            let format = Format::new(source, &sources.origin, &self.recipe.model, tokenizer)?;
-            let ends_turns = format.ends_turns(tokenizer);
-            Ok((format, ends_turns))
-        });
-        let (format, ends_turns) = format.as_ref().map_err(Error::clone)?;
-        let rendered = format.render(chat)?;
+        let new = || Format::new(source, &sources.origin, &self.recipe.model, tokenizer);
+        let rendered = format.get_or_init(new).as_ref().map_err(Error::clone)?.render(chat)?;
+        let notes = &mut outcome.notes;
         notes.extend(rendered.losses.into_iter().map(Note::Lost));
-        notes.extend((!ends_turns).then_some(Note::NoEndOfTurn));
         notes.extend(spells_control(chat, tokenizer).then_some(Note::ControlToken));
         // BOS is the template's business, as in transformers; the tokenizer's would be a second.
-        self.labelled(tokenizer.encode(&rendered.text)?, &rendered.targets)
+        let example = self.labelled(tokenizer.encode(&rendered.text)?, &rendered.targets)?;
+        for id in example.labels.split(Option::is_none).filter_map(|turn| *turn.last()?) {
+            match tokenizer.control.get(&id) {
+                Some(spelling) => outcome.end_of_turn.push((id, spelling.clone())),
+                None => notes.push(Note::NoEndOfTurn),
+            }
+        }
+        Ok(example)
     }
 
     /// A prompt and its completion with no template: the two as one text.
-    fn joined(&self, chat: &Chat, notes: &mut Vec<Note>) -> Result<Example> {
+    fn joined(&self, chat: &Chat, outcome: &mut Outcome) -> Result<Example> {
         let mut text = String::new();
         let mut completion = 0;
         for message in &chat.messages {
@@ -161,25 +201,26 @@ impl<'a> Encoder<'a> {
             text += &message.content;
             text += if message.role == "system" { "\n\n" } else { "" };
         }
-        notes.extend(spells_control(chat, self.tokenizer()?).then_some(Note::ControlToken));
-        self.plain(&text, completion)
+        outcome.notes.extend(spells_control(chat, self.tokenizer()?).then_some(Note::ControlToken));
+        self.plain(&whole(text), completion, outcome)
     }
 
     /// Text between one BOS, if the tokenizer uses it, and one EOS. Targets start at byte `from`.
-    fn plain(&self, text: &str, from: usize) -> Result<Example> {
-        let tokenizer = self.tokenizer()?;
+    fn plain(&self, passage: &Passage, from: usize, outcome: &mut Outcome) -> Result<Example> {
+        let (tokenizer, Passage { text, is_first, is_last }) = (self.tokenizer()?, passage);
         let eos = tokenizer.eos.ok_or_else(|| {
             Error::new(
                 "the model's tokenizer has no EOS token to end the text with",
-                "set eos_token in the model's tokenizer_config.json",
+                "set model.eos_token to one of its tokens",
             )
         })?;
-        let mut encoded = tokenizer.encode(text)?;
-        if !encoded.ids.starts_with(&tokenizer.prefix) {
+        let mut encoded = tokenizer.encode_passage(text, *is_first)?;
+        if *is_first && !encoded.ids.starts_with(&tokenizer.prefix) {
             encoded.ids.splice(0..0, tokenizer.prefix.iter().copied());
             encoded.spans.splice(0..0, tokenizer.prefix.iter().map(|_| 0..0));
         }
-        if encoded.ids.last() != Some(&eos) {
+        outcome.end_of_turn.extend(tokenizer.control.get(&eos).map(|end| (eos, end.clone())));
+        if *is_last && encoded.ids.last() != Some(&eos) {
             encoded.ids.push(eos);
             encoded.spans.push(text.len()..text.len() + 1);
         }
@@ -201,25 +242,6 @@ impl<'a> Encoder<'a> {
             labels.push(is_target.then_some(id));
         }
         Ok(Example { input_ids: encoded.ids, labels })
-    }
-
-    /// Cuts a document into examples of at most `max_length` tokens.
-    fn document(&self, whole: Example, outcome: &mut Outcome) {
-        let most = self.recipe.data.max_length.max(2);
-        let mut rest = &whole.input_ids[..];
-        while rest.len() > 1 {
-            // EOS alone in the last piece would have nothing to be predicted from.
-            let length = if rest.len() == most + 1 && most > 2 { most - 1 } else { most };
-            let (piece, after) = rest.split_at(length.min(rest.len()));
-            let labels = piece.iter().copied().map(Some).collect();
-            outcome.examples.push(Example { input_ids: piece.to_vec(), labels });
-            rest = after;
-        }
-        match outcome.examples.len() {
-            0 => outcome.notes.push(Note::NoTarget),
-            1 => {}
-            _ => outcome.notes.push(Note::Split),
-        }
     }
 
     /// Applies `max_length`, and keeps the example if it still has a target.
@@ -251,6 +273,10 @@ impl<'a> Encoder<'a> {
         }
         Ok(())
     }
+}
+
+fn whole(text: String) -> Passage {
+    Passage { text, is_first: true, is_last: true }
 }
 
 fn spells_control(chat: &Chat, tokenizer: &Tokenizer) -> bool {

@@ -53,7 +53,7 @@ pub(super) fn chat(chat: &Chat) -> Example {
     let json = |value: &serde_json::Value| value.to_string().len();
     let message = |message: &Message| {
         // Reasoning in `<think>` tags is part of the content already.
-        let reasoning = message.extra.get("reasoning_content").and_then(|text| text.as_str());
+        let reasoning = message.reasoning_field();
         message.content.len() + reasoning.map_or(0, str::len) + message.tool_calls().map_or(0, json)
     };
     blank(chat.messages.iter().map(message).sum::<usize>() + chat.tools.as_ref().map_or(0, json))

@@ -1,33 +1,47 @@
-//! Data files to examples, in four stages: `jsonl` reads a file's records, `row` tells each one's
-//! shape, `encode` makes examples of it, and `order` deals the examples to steps. `notes` counts
-//! what happened on the way. A new file format needs only to yield records.
+//! Data files to examples, in five stages: `file` reads a file's records, `row` tells each one's
+//! shape from its `fields`, `encode` makes examples of it, `store` holds them, and `order` deals
+//! them to steps. `read` drives the first four, and `notes` counts what happened on the way. A new
+//! file format needs only to yield records.
 //!
-//! `random` makes examples with no file. For planning, `outline` sums a run up by its lengths, and
-//! `estimate` stands in for a tokenizer that is not there.
+//! A large store goes through `spool` to a file in the `cache`, under its `key`. `pieces` cuts
+//! documents, `examples` holds out a share, and `random` makes examples with no file. For planning,
+//! `outline` sums a run up by its lengths, and `estimate` stands in for a tokenizer that is not
+//! there. `preview` turns examples back into text.
 
+mod cache;
 mod encode;
 mod estimate;
-mod jsonl;
+mod examples;
+mod fields;
+mod file;
+mod key;
 mod notes;
 mod order;
 mod outline;
+mod pieces;
+mod preview;
 mod random;
+mod read;
 mod row;
+mod spool;
+mod store;
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 
-use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
 
+pub use self::cache::TokenCache;
 use self::encode::Encoder;
 use self::estimate::IfMissing;
-use self::notes::{Note, Tally};
+use self::examples::Examples;
 use self::order::Order;
 pub use self::outline::Outline;
+pub use self::preview::Preview;
+use self::random::Random;
+use self::read::{Reader, Tokenised};
 use crate::chat::Sources;
-use crate::{DataSource, Error, Eval, Recipe, Result, SavedFile, Warning, tokenizer};
-
-/// Rows tokenised at a time: enough to keep every core busy without holding a whole file as text.
-const CHUNK_ROWS: usize = 2048;
+use crate::{DataSource, Eval, Model, Recipe, Result, SavedFile, Warning, saved};
 
 /// What the model can take, from its config.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,9 +69,9 @@ impl Example {
 }
 
 /// What became of the rows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counts {
-    /// Rows read.
+    /// Rows read. Each piece of a text file is one.
     pub rows: usize,
     /// Examples made of them.
     pub examples: usize,
@@ -77,96 +91,115 @@ pub struct Counts {
     pub dropped_no_target: usize,
 }
 
-/// A run's examples, and the order in which its steps take them.
+/// A run's examples, and the order in which its steps take them. Each is read when it is asked for.
 #[derive(Debug)]
 pub struct Dataset {
-    examples: Vec<Example>,
-    counts: Counts,
-    held_out: Vec<Example>,
-    held_out_counts: Counts,
+    train: Examples,
+    held_out: Examples,
+    end_of_turn: BTreeMap<u32, String>,
     warnings: Vec<Warning>,
     files: Vec<SavedFile>,
     order: Order,
 }
 
 impl Dataset {
-    /// Reads and tokenises the recipe's data. The tokenizer in `model_folder` is loaded only if a
-    /// row needs it.
+    /// Reads and tokenises the recipe's data, unless the user's cache has it. The tokenizer in
+    /// `model_folder` is loaded only if a row needs it.
     pub fn load(recipe: &Recipe, model_folder: impl AsRef<Path>, limits: Limits) -> Result<Self> {
-        Self::load_with(recipe, model_folder.as_ref(), limits, IfMissing::Refuse)
+        Self::load_with(recipe, model_folder.as_ref(), limits, &TokenCache::from_env(), |_| ())
     }
 
-    fn load_with(
+    /// As [`Dataset::load`], with this `cache`. `progress` is told how many rows are tokenised.
+    pub fn load_with(
+        recipe: &Recipe,
+        model_folder: &Path,
+        limits: Limits,
+        cache: &TokenCache,
+        mut progress: impl FnMut(usize),
+    ) -> Result<Self> {
+        let refuse = IfMissing::Refuse;
+        let dataset = Self::build(recipe, model_folder, limits, cache, &mut progress, refuse)?;
+        let templates = Sources::find(&recipe.model, model_folder)?;
+        let eos_token = recipe.model.eos_token.as_deref();
+        let files = saved::tokenizer_files(model_folder, templates.as_ref(), eos_token)?;
+        Ok(Self { files, ..dataset })
+    }
+
+    /// All but the files to save.
+    fn build(
         recipe: &Recipe,
         folder: &Path,
         limits: Limits,
+        cache: &TokenCache,
+        progress: &mut dyn FnMut(usize),
         if_missing: IfMissing,
     ) -> Result<Self> {
-        let templates = Sources::find(&recipe.model, folder)?;
+        let (data, templates) = (&recipe.data, Sources::find(&recipe.model, folder)?);
         let encoder = Encoder::new(recipe, folder, templates.as_ref(), limits, if_missing);
-        let (mut held_out, mut held_out_counts) = (Vec::new(), Counts::default());
-        let (examples, counts, mut warnings) = match &recipe.data.train {
+        let settings = key::of_settings(recipe, folder, templates.as_ref(), limits);
+        let mut reader = Reader { encoder, data, cache, settings, progress };
+        let ([train, mut held_out], end_of_turn, mut warnings) = match &data.train {
             DataSource::Files(files) => {
-                let (mut rows, tally) = read(files, &encoder, recipe)?;
-                if let Some(Eval::Share(share)) = recipe.data.eval {
-                    let held = hold_out(&mut rows, share, recipe.train.seed)?;
-                    held_out = held.concat();
-                    held_out_counts =
-                        Counts { rows: held.len(), ..count(&held_out, &Tally::default()) };
-                }
-                let examples = rows.concat();
-                let rows = tally.rows - held_out_counts.rows;
-                let counts = Counts { rows, ..count(&examples, &tally) };
-                (examples, counts, tally.warnings(&recipe.data))
+                let Tokenised { store, summary, warnings } = reader.read(files, "data.train")?;
+                let parts = match data.eval {
+                    Some(Eval::Share(share)) => {
+                        Examples::divided(store, &summary, share, recipe.train.seed)?
+                    }
+                    _ => [Examples::all(store, &summary), Examples::none()],
+                };
+                (parts, summary.end_of_turn, warnings)
             }
             DataSource::Random => {
-                let counts = random::counts(recipe, limits)?;
-                (random::examples(recipe, limits, counts.rows), counts, Vec::new())
+                let random = Examples::random(Random::new(recipe, limits)?);
+                ([random, Examples::none()], BTreeMap::new(), Vec::new())
             }
         };
-        if let Some(Eval::Files(files)) = &recipe.data.eval {
-            let (rows, tally) = read(files, &encoder, recipe)?;
-            held_out = rows.concat();
-            held_out_counts = count(&held_out, &tally);
-            warnings.extend(tally.warnings(&recipe.data));
+        if let Some(Eval::Files(files)) = &data.eval {
+            let Tokenised { store, summary, warnings: more } = reader.read(files, "data.eval")?;
+            held_out = Examples::all(store, &summary);
+            warnings.extend(more);
         }
-        warnings.extend(beyond_context(recipe, limits, counts));
-        Ok(Self {
-            order: Order::new(recipe, examples.len()),
-            files: tokenizer::files_to_save(folder, templates.as_ref())?,
-            examples,
-            counts,
-            held_out,
-            held_out_counts,
-            warnings,
-        })
+        warnings.extend(never_stops(&recipe.model, folder, &end_of_turn)?);
+        warnings.extend(beyond_context(recipe, limits, train.counts));
+        let order = Order::new(recipe, train.counts.examples);
+        Ok(Self { train, held_out, end_of_turn, warnings, files: Vec::new(), order })
     }
 
-    /// Every example, in file order. Never empty.
-    pub fn examples(&self) -> &[Example] {
-        &self.examples
+    /// Every example to train on, in file order. There is at least one.
+    pub fn examples(&self) -> impl ExactSizeIterator<Item = Example> {
+        self.train.iter()
+    }
+
+    /// One of [`Dataset::examples`]; `index` must be below their number.
+    pub fn example(&self, index: usize) -> Example {
+        self.train.get(index)
+    }
+
+    /// The length of each of [`Dataset::examples`].
+    pub fn lengths(&self) -> impl ExactSizeIterator<Item = usize> {
+        (0..self.train.counts.examples).map(|index| self.train.length(index))
     }
 
     /// Every held-out example, in file order. There are none without `data.eval` or `eval_share`.
     pub fn held_out(&self) -> impl ExactSizeIterator<Item = Example> {
-        self.held_out.iter().cloned()
+        self.held_out.iter()
     }
 
     /// The 128-bit XXH3 of each example in turn: its length, its tokens, and its labels with
     /// `u32::MAX` for none, all as little-endian `u32`. Checkpoints store it, so it may not change.
     pub fn digest(&self) -> u128 {
-        let mut digest = xxhash_rust::xxh3::Xxh3::new();
-        for Example { input_ids, labels } in &self.examples {
-            let labels = labels.iter().map(|label| label.unwrap_or(u32::MAX));
-            let words = [input_ids.len() as u32].into_iter().chain(input_ids.clone()).chain(labels);
-            digest.update(&words.flat_map(u32::to_le_bytes).collect::<Vec<_>>());
-        }
-        digest.digest128()
+        self.train.digest()
     }
 
     /// What became of the rows.
     pub fn counts(&self) -> Counts {
-        self.counts
+        self.train.counts
+    }
+
+    /// The control tokens that end a trained turn or a text, with their spellings, by id. Rows of
+    /// `input_ids` add none.
+    pub fn end_of_turn(&self) -> Vec<(u32, String)> {
+        self.end_of_turn.clone().into_iter().collect()
     }
 
     /// One warning for each kind of thing that was dropped, cut or lost.
@@ -190,74 +223,35 @@ impl Dataset {
     }
 
     /// The examples of `step`, counted from 1. An epoch's last step takes what is left.
-    pub fn batch(&self, step: u64) -> Vec<&Example> {
-        self.order.batch(step).map(|index| &self.examples[index]).collect()
+    pub fn batch(&self, step: u64) -> Vec<Example> {
+        self.order.batch(step).map(|index| self.train.get(index)).collect()
     }
 
     /// The shape of the run, without its tokens.
     pub fn outline(&self) -> Outline {
-        let length = |index: usize| self.examples[index].input_ids.len();
-        Outline { held_out: self.held_out_counts, ..Outline::new(&self.order, self.counts, length) }
+        Outline::new(self)
     }
 }
 
-/// Takes a share of the rows out.
-fn hold_out(rows: &mut Vec<Vec<Example>>, share: f64, seed: u64) -> Result<Vec<Vec<Example>>> {
-    if rows.len() < 2 {
-        let help = "add rows to data.train, or give the held-out rows in data.eval";
-        return Err(Error::new("data.eval_share cannot hold out a part of one row", help));
-    }
-    let (is_held, mut numbers) = (order::held_out(rows.len(), share, seed), 0..);
-    Ok(rows.extract_if(.., |_| numbers.next().is_some_and(&is_held)).collect())
-}
-
-/// The examples of each row that has any.
-fn read(
-    files: &[PathBuf],
-    encoder: &Encoder,
-    recipe: &Recipe,
-) -> Result<(Vec<Vec<Example>>, Tally)> {
-    let (mut examples, mut tally) = (Vec::new(), Tally::default());
-    for file in files {
-        let mut records = jsonl::Records::open(file)?;
-        let rows_before = tally.rows;
-        loop {
-            let chunk: Vec<_> = records.by_ref().take(CHUNK_ROWS).collect::<Result<_>>()?;
-            if chunk.is_empty() {
-                break;
+/// Warns if generation would run on past every token that the data ends its turns with.
+fn never_stops(
+    model: &Model,
+    folder: &Path,
+    end_of_turn: &BTreeMap<u32, String>,
+) -> Result<Option<Warning>> {
+    let Some(end) = end_of_turn.values().next() else { return Ok(None) };
+    let problem = match &model.eos_token {
+        Some(eos) if end_of_turn.values().any(|end| end == eos) => return Ok(None),
+        Some(eos) => format!("turns end with {end}, and never with model.eos_token, {eos}"),
+        None => {
+            let stops = saved::stop_ids(folder)?;
+            if stops.is_empty() || stops.iter().any(|id| end_of_turn.contains_key(id)) {
+                return Ok(None);
             }
-            // All results are kept, so that the error is the file's first, whatever the threads did.
-            let results: Vec<_> = chunk.par_iter().map(|r| encoder.encode(r.parse()?)).collect();
-            for (record, result) in chunk.iter().zip(results) {
-                let place = || format!("{}:{}", file.display(), record.line);
-                let outcome = result.map_err(|error| encoder.blame(error, place()))?;
-                tally.add_row(outcome.notes, place);
-                examples.extend(Some(outcome.examples).filter(|row| !row.is_empty()));
-            }
+            format!("turns end with {end}, at which the model's config does not stop generation")
         }
-        if tally.rows == rows_before {
-            let help = "write one JSON object on each line, or take the file out of data.train";
-            return Err(Error::new(format!("{} has no rows", file.display()), help));
-        }
-    }
-    if examples.is_empty() {
-        return Err(tally.nothing_left(&recipe.data));
-    }
-    Ok((examples, tally))
-}
-
-fn count(examples: &[Example], tally: &Tally) -> Counts {
-    Counts {
-        rows: tally.rows,
-        examples: examples.len(),
-        tokens: examples.iter().map(|example| example.input_ids.len()).sum(),
-        target_tokens: examples.iter().map(Example::target_tokens).sum(),
-        longest: examples.iter().map(|example| example.input_ids.len()).max().unwrap_or(0),
-        truncated: tally.count(Note::Truncated),
-        split: tally.count(Note::Split),
-        dropped_too_long: tally.count(Note::TooLong),
-        dropped_no_target: tally.count(Note::NoTarget) + tally.count(Note::TargetsCutOff),
-    }
+    };
+    Ok(Some(Warning::new(problem, format!("set model.eos_token = {end:?}"))))
 }
 
 fn beyond_context(recipe: &Recipe, limits: Limits, counts: Counts) -> Option<Warning> {

@@ -1,8 +1,13 @@
 //! Counts what happened to rows, and puts it in words.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
+use super::Counts;
 use super::estimate::{BYTES_PER_TOKEN, Missing};
+use super::file::Place;
 use crate::chat::Loss;
 use crate::{Column, Data, Error, Warning};
 
@@ -18,6 +23,7 @@ pub(super) enum Note {
     Truncated,
     Split,
     Lost(Loss),
+    EmptyHalf,
     ControlToken,
     NoEndOfTurn,
     NoColumn(Column),
@@ -66,15 +72,21 @@ impl Note {
                 left_out("tools or tool calls"),
                 "use a model whose template knows tools, or set model.chat_template",
             ),
+            Self::EmptyHalf => (
+                "the prompt or the completion is empty, and is trained on so".into(),
+                "fill it in, or remove the row",
+            ),
             Self::ControlToken => (
-                "a message spells a control token, which the model will read as the real one".into(),
+                "a message spells a control token, which the model will read as the real one"
+                    .into(),
                 "remove it from the text; the template adds the tokens that frame a turn",
             ),
             Self::NoEndOfTurn => (
-                "the chat template ends turns with no control token, so the model may not learn to \
-                 stop"
+                "the chat template ends a turn with no control token, so the model may not learn \
+                 to stop"
                     .into(),
-                "set model.chat_template to one that writes eos_token after an assistant turn",
+                "set model.eos_token to the token that ends a turn, or model.chat_template to one \
+                 that writes eos_token after an assistant turn",
             ),
             Self::NoColumn(column) => (
                 format!("no field \"{}\" for the {column}", data.columns.get(&column)?),
@@ -92,48 +104,95 @@ impl Note {
     }
 }
 
+/// A file's index in its list, and the place in it as a message puts it.
+type Spot = (usize, String);
+
 #[derive(Default)]
 pub(super) struct Tally {
     pub rows: usize,
     /// For each note, how many rows have it and where the first few are.
-    notes: BTreeMap<Note, (usize, Vec<String>)>,
+    notes: BTreeMap<Note, (usize, Vec<Spot>)>,
 }
 
 impl Tally {
-    pub fn add_row(&mut self, mut notes: Vec<Note>, place: impl Fn() -> String) {
+    pub fn add_row(&mut self, mut notes: Vec<Note>, file: usize, place: Place) {
         self.rows += 1;
         notes.sort_unstable();
         notes.dedup();
         for note in notes {
-            let (count, places) = self.notes.entry(note).or_default();
+            let (count, spots) = self.notes.entry(note).or_default();
             *count += 1;
-            if places.len() < PLACES_SHOWN {
-                places.push(place());
+            if spots.len() < PLACES_SHOWN {
+                spots.push((file, place.to_string()));
             }
         }
     }
 
-    pub fn count(&self, note: Note) -> usize {
-        self.notes.get(&note).map_or(0, |(count, _)| *count)
+    pub fn has_estimates(&self) -> bool {
+        self.notes.keys().any(|note| matches!(note, Note::Estimated(_)))
     }
 
-    pub fn warnings(&self, data: &Data) -> Vec<Warning> {
-        let warning = |(note, (count, places)): (&Note, &(usize, Vec<String>))| {
-            let (what, help) = note.words(data)?;
-            let more = if *count > places.len() { ", ..." } else { "" };
-            let problem =
-                format!("{count} of {} rows: {what} ({}{more})", self.rows, places.join(", "));
-            Some(Warning::new(problem, help))
+    pub fn report(&self, data: &Data) -> Report {
+        let count = |note| self.notes.get(&note).map_or(0, |(count, _)| *count);
+        let counts = Counts {
+            rows: self.rows,
+            truncated: count(Note::Truncated),
+            split: count(Note::Split),
+            dropped_too_long: count(Note::TooLong),
+            dropped_no_target: count(Note::NoTarget) + count(Note::TargetsCutOff),
+            ..Counts::default()
         };
-        self.notes.iter().filter_map(warning).collect()
+        let findings = self.notes.iter().filter_map(|(note, (rows, spots))| {
+            let (what, help) = note.words(data)?;
+            let (drops, rows, spots) = (*note <= Note::NoTarget, *rows, spots.clone());
+            Some(Finding { what, help: help.into(), drops, rows, spots })
+        });
+        Report { counts, findings: findings.collect() }
+    }
+}
+
+/// A tally in words, as the cache keeps it. It does not name the files, which may have moved.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Report {
+    counts: Counts,
+    findings: Vec<Finding>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Finding {
+    what: String,
+    help: String,
+    drops: bool,
+    rows: usize,
+    spots: Vec<Spot>,
+}
+
+impl Report {
+    /// The counts of rows; those of examples and tokens are zero.
+    pub fn counts(&self) -> Counts {
+        self.counts
     }
 
-    /// The error for data whose every row was dropped.
-    pub fn nothing_left(&self, data: &Data) -> Error {
-        let mut reasons = self.warnings(data);
-        reasons.truncate(self.notes.range(..=Note::NoTarget).count());
-        let help = reasons.first().map_or("add rows to data.train", |first| &first.help);
+    pub fn warnings(&self, files: &[PathBuf]) -> Vec<Warning> {
+        let warning = |Finding { what, help, rows, spots, .. }: &Finding| {
+            let named =
+                |(file, place): &Spot| Some(format!("{}{place}", files.get(*file)?.display()));
+            let places = Vec::from_iter(spots.iter().filter_map(named)).join(", ");
+            let more = if *rows > spots.len() { ", ..." } else { "" };
+            Warning::new(
+                format!("{rows} of {} rows: {what} ({places}{more})", self.counts.rows),
+                help,
+            )
+        };
+        self.findings.iter().map(warning).collect()
+    }
+
+    /// The error for files whose every row was dropped. `key` is the one that lists them.
+    pub fn nothing_left(&self, files: &[PathBuf], key: &str) -> Error {
+        let mut reasons = self.warnings(files);
+        reasons.truncate(self.findings.iter().filter(|finding| finding.drops).count());
+        let help = reasons.first().map_or(format!("add rows to {key}"), |first| first.help.clone());
         let reasons: String = reasons.iter().map(|reason| format!("; {reason}")).collect();
-        Error::new(format!("no row is left to train on{reasons}"), help)
+        Error::new(format!("no row is left of {key}{reasons}"), help)
     }
 }

@@ -38,11 +38,11 @@ impl Order {
     }
 }
 
-/// Whether each of `rows` rows, of which there are two or more, is in the held-out `share`.
-pub(super) fn held_out(rows: usize, share: f64, seed: u64) -> impl Fn(usize) -> bool {
+/// How many of two or more `rows` are in the held-out `share`, and whether each is.
+pub(super) fn held_out(rows: usize, share: f64, seed: u64) -> (usize, impl Fn(usize) -> bool) {
     let count = ((rows as f64 * share).round() as usize).clamp(1, rows - 1);
     // No run reaches this epoch, so the choice has nothing to do with the order of training.
-    move |row| shuffled(row, rows, seed, u64::MAX) < count
+    (count, move |row| shuffled(row, rows, seed, u64::MAX) < count)
 }
 
 /// A well-mixed function of its inputs, by SplitMix64's steps.

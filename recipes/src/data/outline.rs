@@ -3,10 +3,8 @@
 use std::path::Path;
 
 use super::estimate::IfMissing;
-use super::order::Order;
-use super::{Counts, Dataset, Limits, beyond_context, random};
-use crate::chat::Sources;
-use crate::{DataSource, Recipe, Result, Warning};
+use super::{Counts, Dataset, Limits, TokenCache};
+use crate::{Recipe, Result, Warning};
 
 const SAMPLES: u64 = 16;
 
@@ -21,6 +19,8 @@ pub struct Outline {
     pub counts: Counts,
     /// What became of the held-out rows; all zero if there are none.
     pub held_out: Counts,
+    /// The most memory that the dataset keeps while the run goes on.
+    pub resident_bytes: u64,
     /// Tokens over all steps of the run.
     pub run_tokens: f64,
 }
@@ -35,21 +35,16 @@ impl Outline {
         model_folder: &Path,
         limits: Limits,
     ) -> Result<(Self, Vec<Warning>)> {
-        if recipe.data.train == DataSource::Random && recipe.data.eval.is_none() {
-            // These rows need no template, but training would refuse one that it cannot read.
-            Sources::find(&recipe.model, model_folder)?;
-            let counts = random::counts(recipe, limits)?;
-            let outline =
-                Self::new(&Order::new(recipe, counts.examples), counts, |_| counts.longest);
-            return Ok((outline, Vec::from_iter(beyond_context(recipe, limits, counts))));
-        }
-        let dataset = Dataset::load_with(recipe, model_folder, limits, IfMissing::Estimate)?;
+        let cache = TokenCache::from_env();
+        let if_missing = IfMissing::Estimate;
+        let dataset =
+            Dataset::build(recipe, model_folder, limits, &cache, &mut |_| (), if_missing)?;
         Ok((dataset.outline(), dataset.warnings))
     }
 
-    /// `length` gives the tokens of the example at an index.
-    pub(super) fn new(order: &Order, counts: Counts, length: impl Fn(usize) -> usize) -> Self {
-        let lengths = |step| order.batch(step).map(&length);
+    pub(super) fn new(Dataset { train, held_out, order, .. }: &Dataset) -> Self {
+        let counts = train.counts;
+        let lengths = |step| order.batch(step).map(|index| train.length(index));
         let (steps, per_epoch) = (order.steps, order.steps_per_epoch());
         // A whole epoch has every example once, so only the steps after the last one are added up.
         let (epochs, rest) = (steps / per_epoch, steps % per_epoch);
@@ -63,7 +58,8 @@ impl Outline {
             steps,
             samples: sample_steps(steps).map(|step| lengths(step).collect()).collect(),
             counts,
-            held_out: Counts::default(),
+            held_out: held_out.counts,
+            resident_bytes: (train.resident_bytes() + held_out.resident_bytes()) as u64,
             run_tokens: epochs as f64 * counts.tokens as f64 + rest_tokens as f64,
         }
     }

@@ -1,48 +1,57 @@
-//! Seeded rows of `max_length` tokens, for benchmarks.
+//! Seeded rows of `max_length` tokens, for benchmarks. Each is made when it is asked for.
 
 use super::{Counts, Example, Limits, order};
 use crate::{Error, Length, Recipe, Result};
 
 const EPOCH_STEPS: u64 = 10;
-// A long benchmark goes round its rows again rather than fill memory with more.
+// A long benchmark goes round its rows again, so that their digest is quick to take.
 const ENOUGH_TOKENS: u64 = 1 << 24;
 const MOST_TOKENS: u64 = 1 << 28;
 
-/// What `examples` will give, found without making them.
-pub(super) fn counts(recipe: &Recipe, limits: Limits) -> Result<Counts> {
-    let (batch_size, length) = (recipe.train.batch_size as u64, recipe.data.max_length as u64);
-    let step_tokens = batch_size.saturating_mul(length);
-    if !(1..=MOST_TOKENS).contains(&step_tokens) || limits.vocab_size == 0 {
-        return Err(Error::new(
-            format!(
-                "cannot make {batch_size} random rows of {length} tokens from a vocabulary of {}",
-                limits.vocab_size
-            ),
-            "lower train.batch_size or data.max_length, and check the model's vocab_size",
-        ));
-    }
-    let steps = match recipe.train.length {
-        Length::Steps(steps) => steps,
-        Length::Epochs(_) => EPOCH_STEPS,
-    };
-    let rows = (steps.min(ENOUGH_TOKENS.div_ceil(step_tokens)) * batch_size) as usize;
-    let longest = recipe.data.max_length;
-    Ok(Counts {
-        rows,
-        examples: rows,
-        tokens: rows * longest,
-        target_tokens: rows * (longest - 1),
-        longest,
-        ..Counts::default()
-    })
+#[derive(Debug)]
+pub(super) struct Random {
+    rows: usize,
+    length: usize,
+    vocabulary: u64,
+    seed: u64,
 }
 
-pub(super) fn examples(recipe: &Recipe, limits: Limits, rows: usize) -> Vec<Example> {
-    let length = recipe.data.max_length as u64;
-    let example = |row| {
-        let token = |at| order::draw(&[recipe.train.seed, row, at]) % limits.vocab_size as u64;
-        let input_ids: Vec<u32> = (0..length).map(|at| token(at) as u32).collect();
+impl Random {
+    pub fn new(recipe: &Recipe, limits: Limits) -> Result<Self> {
+        let (batch_size, length) = (recipe.train.batch_size as u64, recipe.data.max_length);
+        let step_tokens = batch_size.saturating_mul(length as u64);
+        if !(1..=MOST_TOKENS).contains(&step_tokens) || limits.vocab_size == 0 {
+            return Err(Error::new(
+                format!(
+                    "cannot make {batch_size} random rows of {length} tokens from a vocabulary of {}",
+                    limits.vocab_size
+                ),
+                "lower train.batch_size or data.max_length, and check the model's vocab_size",
+            ));
+        }
+        let steps = match recipe.train.length {
+            Length::Steps(steps) => steps,
+            Length::Epochs(_) => EPOCH_STEPS,
+        };
+        let rows = (steps.min(ENOUGH_TOKENS.div_ceil(step_tokens)) * batch_size) as usize;
+        Ok(Self { rows, length, vocabulary: limits.vocab_size as u64, seed: recipe.train.seed })
+    }
+
+    pub fn counts(&self) -> Counts {
+        let Self { rows, length, .. } = *self;
+        Counts {
+            rows,
+            examples: rows,
+            tokens: rows * length,
+            target_tokens: rows * (length - 1),
+            longest: length,
+            ..Counts::default()
+        }
+    }
+
+    pub fn example(&self, row: usize) -> Example {
+        let token = |at| (order::draw(&[self.seed, row as u64, at]) % self.vocabulary) as u32;
+        let input_ids = Vec::from_iter((0..self.length as u64).map(token));
         Example { labels: input_ids.iter().copied().map(Some).collect(), input_ids }
-    };
-    (0..rows as u64).map(example).collect()
+    }
 }

@@ -14,10 +14,9 @@ use std::time::Duration;
 use self::cache::Cache;
 use self::client::{Client, Failure};
 use crate::chat::TEMPLATE_FILES;
+use crate::saved::{self, GENERATION_CONFIG, MODEL_CONFIG as CONFIG};
 use crate::{Error, Model, ModelPath, Result, SavedFile, tokenizer};
 
-const CONFIG: &str = "config.json";
-const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 
@@ -84,9 +83,10 @@ impl Hub {
 
     /// The model's folder, with its config and tokenizer files in it. A local folder is used as is.
     pub fn open(&self, model: &Model, mut progress: impl FnMut(Progress)) -> Result<ModelFolder> {
+        let eos_token = model.eos_token.clone();
         let name = match &model.path {
             ModelPath::Folder(path) if path.join(CONFIG).is_file() => {
-                return Ok(ModelFolder { path: path.clone(), snapshot: None });
+                return Ok(ModelFolder { path: path.clone(), snapshot: None, eos_token });
             }
             ModelPath::Hub(name) if is_name(name) && is_revision(&model.revision) => name,
             other => {
@@ -107,6 +107,7 @@ impl Hub {
         Ok(ModelFolder {
             path: snapshot.cache.snapshot(&snapshot.commit),
             snapshot: Some(snapshot),
+            eos_token,
         })
     }
 }
@@ -116,6 +117,7 @@ impl Hub {
 pub struct ModelFolder {
     path: PathBuf,
     snapshot: Option<Snapshot>,
+    eos_token: Option<String>,
 }
 
 impl ModelFolder {
@@ -124,17 +126,10 @@ impl ModelFolder {
         &self.path
     }
 
-    /// The files that describe the model, to write beside new weights for it.
+    /// The files that describe the model, to write beside new weights for it. They name the
+    /// recipe's `model.eos_token`, if it has one.
     pub fn config_files(&self) -> Result<Vec<SavedFile>> {
-        let present =
-            [CONFIG, GENERATION_CONFIG].into_iter().filter(|name| self.path().join(name).exists());
-        let read = |name: &str| {
-            let path = self.path().join(name);
-            let contents = std::fs::read(&path)
-                .map_err(|cause| Error::unreadable(&path, cause, "check the file's permissions"))?;
-            Ok(SavedFile { name: name.into(), contents })
-        };
-        present.map(read).collect()
+        saved::config_files(&self.path, self.eos_token.as_deref())
     }
 
     /// The commit that a hub model's revision stands for.

@@ -9,7 +9,7 @@ pub(super) const SECTIONS: [&str; 6] = ["model", "data", "lora", "train", "hardw
 #[rustfmt::skip]
 const BUILT: &[&str] = &[
     "model.path", "model.revision", "model.chat_template", "model.template_args",
-    "model.template_date", "model.weights",
+    "model.template_date", "model.eos_token", "model.weights",
     "data.train", "data.eval", "data.eval_share", "data.columns", "data.system",
     "data.max_length", "data.too_long", "data.train_on", "data.shuffle",
     "lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "lora.train_modules", "lora.from",
@@ -23,8 +23,7 @@ const BUILT: &[&str] = &[
 ];
 
 /// Keys of the format whose feature is not built, each with the value that asks for nothing, if any.
-const UNBUILT: &[(&str, Option<&str>)] =
-    &[("model.eos_token", None), ("model.quantize", Some("\"none\""))];
+const UNBUILT: &[(&str, Option<&str>)] = &[("model.quantize", Some("\"none\""))];
 
 /// Our key, and its names in TRL, PEFT, Axolotl, LLaMA-Factory and Unsloth.
 #[rustfmt::skip]

@@ -59,6 +59,8 @@ pub struct Model {
     pub template_args: toml::Table,
     /// The day that the template sees as today. It is part of the recipe so that a rerun keeps it.
     pub template_date: Option<jiff::civil::Date>,
+    /// The token that ends a turn or a text, in place of the tokenizer's EOS.
+    pub eos_token: Option<String>,
     /// Where the frozen weights come from.
     pub weights: Weights,
 }

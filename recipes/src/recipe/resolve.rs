@@ -52,8 +52,9 @@ fn model(settings: &Settings) -> Result<Model> {
         let text = s.value.as_str().map_or_else(|| s.value.to_string(), String::from);
         text.parse().map_err(|_| s.expected("a date such as \"2025-01-31\""))
     })?;
+    let eos_token = settings.optional("model.eos_token", Setting::text)?;
     let weights = settings.or("model.weights", Weights::Checkpoint, Setting::choice)?;
-    Ok(Model { path, revision, chat_template, template_args, template_date, weights })
+    Ok(Model { path, revision, chat_template, template_args, template_date, eos_token, weights })
 }
 
 fn model_path(setting: &Setting) -> Result<ModelPath> {
@@ -76,7 +77,7 @@ fn model_path(setting: &Setting) -> Result<ModelPath> {
 }
 
 fn data(settings: &Settings) -> Result<Data> {
-    let train = settings.required("data.train", "under [data], set train to a JSONL file")?;
+    let train = settings.required("data.train", "under [data], set train to a data file")?;
     let train = match train.value.as_str() {
         Some("random") => DataSource::Random,
         _ => DataSource::Files(files(train)?),
@@ -95,7 +96,7 @@ fn data(settings: &Settings) -> Result<Data> {
 }
 
 fn files(setting: &Setting) -> Result<Vec<PathBuf>> {
-    Ok(setting.list()?.iter().map(|file| setting.locate(file)).collect())
+    setting.list()?.iter().map(|file| setting.locate(file)).collect()
 }
 
 fn eval(settings: &Settings, train: &DataSource) -> Result<Option<Eval>> {
@@ -126,6 +127,10 @@ fn columns(setting: &Setting) -> Result<BTreeMap<Column, String>> {
                 Column::words().join(", ")
             )));
         };
+        if let Some((other, _)) = columns.iter().find(|(_, taken)| *taken == field) {
+            let fault = format!("gives one field to both {other} and {column}");
+            return Err(setting.error(&fault, "name a field of its own for each"));
+        }
         columns.insert(column, field.to_string());
     }
     let shapes: [&[Column]; 3] = [

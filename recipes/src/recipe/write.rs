@@ -40,6 +40,7 @@ fn model(model: &Model) -> Keys {
         ("chat_template", chat_template),
         ("template_args", table(model.template_args.clone())),
         ("template_date", text(model.template_date())),
+        ("eos_token", model.eos_token.as_ref().and_then(text)),
         ("weights", text(model.weights)),
     ]
 }

@@ -81,15 +81,23 @@ impl Setting {
     }
 
     pub fn path(&self) -> Result<PathBuf> {
-        Ok(self.locate(&self.text()?))
+        self.locate(&self.text()?)
     }
 
     /// The absolute form of a path written in this setting.
-    pub fn locate(&self, path: &str) -> PathBuf {
-        match path.strip_prefix("~/").zip(std::env::home_dir()) {
+    pub fn locate(&self, path: &str) -> Result<PathBuf> {
+        // Between double quotes, the start of `\train.jsonl` is a tab.
+        if path.contains(char::is_control) {
+            let help = "write the path with /, or in 'single quotes', where a backslash is itself";
+            return Err(self.error("has a backslash that TOML reads as an escape", help));
+        }
+        let absolute = |path: &str| match path.strip_prefix("~/").zip(std::env::home_dir()) {
             Some((rest, home)) => join(&home, Path::new(rest)),
             None => join(&self.base, Path::new(path)),
-        }
+        };
+        // A recipe may have been written on Windows.
+        let as_written = absolute(path);
+        Ok(if as_written.exists() { as_written } else { absolute(&path.replace('\\', "/")) })
     }
 
     pub fn flag(&self) -> Result<bool> {

@@ -66,6 +66,31 @@ fn a_template_may_rewrite_earlier_turns() {
 }
 
 #[test]
+fn reasoning_and_arguments_are_put_in_the_form_that_the_template_reads() {
+    let mut rows =
+        [chat(&["q", "<think>\nhm\n</think>\n\na"]), chat(&["q", "a"]), chat(&["q", "a"])];
+    rows[1]["messages"][1]["thinking"] = json!("hm");
+    rows[2]["messages"][1]["content"] =
+        json!([{ "type": "thinking", "thinking": "hm" }, { "type": "text", "text": "a" }]);
+    for (content, expected) in [
+        ("{% if m.reasoning %}({{ m.reasoning }}){% endif %}{{ m.content }}", "«(hm)a<end>»\n"),
+        ("{{ m.content.replace('think>', 't>') }}", "«<t>\nhm\n</t>\n\na<end>»\n"),
+    ] {
+        let job = Job::with_template(&TEMPLATE.replace("{{ m.content }}", content));
+        let dataset = job.dataset(&rows, &[]).unwrap();
+        assert!(dataset.examples().all(|e| shown(&e).ends_with(expected)), "{content}");
+        warned(&dataset, &[]);
+    }
+
+    let joins = TOOLS
+        .replace("m.tool_calls[0].function | tojson", "'f' + m.tool_calls[0].function.arguments");
+    let mut row = chat(&["q", ""]);
+    row["messages"][1]["tool_calls"] =
+        json!([{ "function": { "name": "f", "arguments": { "x": 1 } } }]);
+    assert!(Job::with_template(&joins).show(row, &[]).ends_with("«f{\"x\": 1}<call>»"));
+}
+
+#[test]
 fn a_prompt_may_end_in_a_block_that_a_turn_with_reasoning_lacks() {
     let template = "{% for m in messages %}<turn>{{ m.role }}\n{% if m.role == 'assistant' %}\
         <think>{{ m.thinking }}</think>{% endif %}{{ m.content }}<end>{% endfor %}\
@@ -105,6 +130,26 @@ fn a_template_with_no_end_token_is_reported() {
     let expected = "user: q\nassistant:« a»\nuser: r\nassistant:« b»\n";
     assert_eq!(job.show(chat(&["q", "a", "r", "b"]), &[]), expected);
     warned(&job.load(&[]).unwrap(), &["may not learn to stop"]);
+}
+
+#[test]
+fn a_turn_may_end_with_two_tokens_or_with_the_next_ones_first() {
+    let twice = Job::with_template(&TEMPLATE.replace("<end>", "<stop><end>"));
+    assert!(twice.show(chat(&["q", "a"]), &[]).ends_with("«a<stop><end>»\n"));
+
+    // It opens turns and never closes them, and writes a call only where the content is null.
+    let job = Job::with_template(
+        "{% for m in messages %}{{ {'user': '<turn>', 'assistant': '<bos>', 'tool': '<call>got '}[m.role] }}\
+        {{ m.tool_calls[0].function | tojson if m.content is none else m.content }}{% endfor %}\
+        {% if add_generation_prompt %}<bos>{% endif %}",
+    );
+    let mut row = chat(&["q", "", "7", "a", "r", "b"]);
+    row["messages"][1]["tool_calls"] = json!([{ "function": { "name": "f" } }]);
+    row["messages"][2]["role"] = json!("tool");
+    row["tools"] = json!([{ "name": "f", "description": "Finds" }]);
+    let expected = r#"<turn>q<bos>«{"name": "f"}<call>»got 7<bos>«a<turn>»r<bos>«b»"#;
+    assert_eq!(job.show(row, &[]), expected);
+    warned(&job.load(&[]).unwrap(), &["leaves out tools", "may not learn to stop"]);
 }
 
 #[test]
@@ -209,9 +254,7 @@ fn template_failures_say_whose_fault_they_are() {
 fn a_control_token_in_a_message_is_reported_and_does_not_end_the_turn() {
     let rows = [chat(&["q", "a"]), chat(&["q<end>", "a<end>b"])];
     let dataset = Job::with_template(TEMPLATE).dataset(&rows, &[]).unwrap();
-    assert!(
-        shown(&dataset.examples()[1]).ends_with("q<end><end>\n<turn>assistant\n«a<end>b<end>»\n")
-    );
+    assert!(shown(&all(&dataset)[1]).ends_with("q<end><end>\n<turn>assistant\n«a<end>b<end>»\n"));
     warned(&dataset, &["1 of 2 rows: a message spells a control token"]);
     assert!(dataset.warnings()[0].problem.ends_with("rows.jsonl:2)"));
 }
@@ -224,16 +267,19 @@ fn the_saved_files_carry_the_template_that_was_used() {
     // Loading from the saved files alone must give the same examples.
     let check = |job: &Job, overrides: &[&str], starts: [&str; 2]| {
         let dataset = job.dataset(&rows, overrides).unwrap();
-        for (example, start) in dataset.examples().iter().zip(starts) {
+        for (example, start) in all(&dataset).iter().zip(starts) {
             assert!(shown(example).starts_with(start), "{}", shown(example));
         }
         let saved = Job::bare();
         for file in dataset.tokenizer_files() {
             saved.write(&format!("model/{}", file.name), &file.contents);
         }
-        assert_eq!(saved.dataset(&rows, &[]).unwrap().examples(), dataset.examples());
+        assert_eq!(all(&saved.dataset(&rows, &[]).unwrap()), all(&dataset));
     };
     let job = Job::base();
+    job.write("model/chat_template.json", json!({ "chat_template": FORGETFUL }).to_string());
+    check(&job, &[], ["<turn>"; 2]);
+
     job.configure(json!({ "chat_template": BRACKETS }));
     check(&job, &[], ["<bos>[Q]"; 2]);
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use rpipe_recipes::{Dataset, Error, Example, Limits, Recipe, Result};
+use rpipe_recipes::{Dataset, Error, Example, Limits, Recipe, Result, TokenCache};
 use serde_json::{Value, json};
 
 pub const CONTROL: [&str; 6] = ["<bos>", "<eos>", "<turn>", "<end>", "<call>", "<stop>"];
@@ -93,7 +93,8 @@ impl Job {
 
     /// Loads whatever `rows.jsonl` holds.
     pub fn load(&self, overrides: &[&str]) -> Result<Dataset> {
-        Dataset::load(&self.recipe(overrides)?, self.path("model"), LIMITS)
+        let cache = TokenCache { folder: Some(self.path("cache")), ..TokenCache::from_env() };
+        Dataset::load_with(&self.recipe(overrides)?, &self.path("model"), LIMITS, &cache, |_| ())
     }
 
     pub fn dataset(&self, rows: &[Value], overrides: &[&str]) -> Result<Dataset> {
@@ -105,8 +106,12 @@ impl Job {
     pub fn show(&self, row: Value, overrides: &[&str]) -> String {
         let dataset = self.dataset(&[row], overrides).unwrap();
         assert_eq!(dataset.examples().len(), 1);
-        shown(&dataset.examples()[0])
+        shown(&all(&dataset)[0])
     }
+}
+
+pub fn all(dataset: &Dataset) -> Vec<Example> {
+    dataset.examples().collect()
 }
 
 /// An example's text, with each run of targets in «guillemets».

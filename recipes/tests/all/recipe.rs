@@ -6,13 +6,14 @@ use rpipe_recipes::*;
 
 use crate::fixture::{Job, damaged, refused};
 
-const EVERY_KEY: &str = r#"
+pub const EVERY_KEY: &str = r#"
 [model]
 path = "some-owner/some.model"
 revision = "refs/pr/7"
 chat_template = "templates/../mine.jinja"
 template_args = { enable_thinking = false, nested = { "a b" = [1, 2.5] } }
 template_date = 2024-02-29
+eos_token = "<|end|>"
 weights = "random"
 quantize = "none"
 [data]
@@ -135,6 +136,18 @@ fn every_key_is_read_and_written_back() {
 }
 
 #[test]
+fn a_recipe_may_be_written_on_windows() {
+    let job = Job::bare();
+    let text = "\u{FEFF}model.path = '.\\model'\r\ndata.train = 'data\\train.csv'\r\n";
+    job.write("job.toml", Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)));
+    let recipe = job.recipe(&[]).unwrap();
+    assert_eq!(recipe.model.path, ModelPath::Folder(job.path("model")));
+    assert_eq!(recipe.data.train, DataSource::Files(vec![job.path("data/train.csv")]));
+    job.write("job.toml", text.replace("'data\\train.csv'", "\"data\\train.csv\""));
+    refused(job.recipe(&[]), "job.toml:2: data.train", "single quotes");
+}
+
+#[test]
 fn defaults_are_written_except_those_that_an_adapter_brings() {
     let job = Job::bare();
     let mut recipe = job.recipe(&[]).unwrap();
@@ -215,8 +228,8 @@ fn wrong_keys_are_refused_with_their_line_and_the_right_key() {
     refused(job.recipe(&[]), "job.toml:2: unknown key base_model", "model.path");
     job.write("job.toml", "[model]\npath = 'a/b'");
     refused(job.recipe(&[]), "data.train is missing", "[data]");
-    job.write("job.toml", b"\xFF\xFE[\0");
-    refused(job.recipe(&[]), "UTF-16", "UTF-8");
+    job.write("job.toml", b"# caf\xE9");
+    refused(job.recipe(&[]), "not UTF-8", "UTF-8");
     refused(Recipe::load(job.path("none.toml"), &[]), "none.toml", "recipe file");
 }
 
@@ -231,10 +244,7 @@ fn a_full_fine_tune_has_a_lower_rate_and_no_lora_section() {
 
 #[test]
 fn unbuilt_features_are_refused() {
-    let job = Job::bare();
-    for setting in ["model.eos_token=x", "model.quantize=nf4"] {
-        refused(job.recipe(&[setting]), "is not supported by this version", "");
-    }
+    refused(Job::bare().recipe(&["model.quantize=nf4"]), "is not supported by this version", "");
 }
 
 #[test]

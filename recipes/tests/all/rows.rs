@@ -19,7 +19,7 @@ fn token_rows_need_no_tokenizer() {
         Example { input_ids: vec![5, 6, 7], labels: vec![None, None, Some(9)] },
         Example { input_ids: vec![5, 6], labels: vec![Some(5), Some(6)] },
     ];
-    assert_eq!(dataset.examples(), kept);
+    assert_eq!(all(&dataset), kept);
     let counts = dataset.counts();
     assert_eq!((counts.rows, counts.target_tokens, counts.dropped_no_target), (5, 2, 3));
     warned(&dataset, &["3 of 5 rows: dropped, with no target"]);
@@ -31,7 +31,7 @@ fn a_token_rows_mask_marks_its_responses() {
     for mask in ["completion_mask", "assistant_masks"] {
         let rows = [json!({ "input_ids": [5, 6, 7, 8], mask: [0, 0, 1, 0] })];
         let dataset = Job::bare().dataset(&rows, &[]).unwrap();
-        assert_eq!(dataset.examples()[0].labels, [None, None, Some(7), None]);
+        assert_eq!(all(&dataset)[0].labels, [None, None, Some(7), None]);
     }
 }
 
@@ -50,7 +50,7 @@ fn a_long_document_is_cut_into_pieces() {
         let dataset =
             Job::base().dataset(&[json!({ "text": text })], &["data.max_length=4"]).unwrap();
         assert_eq!((dataset.counts().split, dataset.counts().truncated), (1, 0));
-        dataset.examples().iter().map(shown).collect::<Vec<_>>()
+        all(&dataset).iter().map(shown).collect::<Vec<_>>()
     };
     assert_eq!(pieces("abcdefgh"), ["«<bos>abc»", "«defg»", "«h<eos>»"]);
     assert_eq!(pieces("abcdefg"), ["«<bos>abc»", "«def»", "«g<eos>»"]);
@@ -87,7 +87,7 @@ fn long_rows_are_truncated_dropped_or_refused() {
     let load = |rows, policy| job.dataset(rows, &["data.max_length=64", policy]);
 
     let dataset = load(&rows, "data.too_long=truncate").unwrap();
-    assert_eq!(shown(&dataset.examples()[1]), format!("<bos>{}«ccc»", "p".repeat(60)));
+    assert_eq!(shown(&all(&dataset)[1]), format!("<bos>{}«ccc»", "p".repeat(60)));
     let counts = dataset.counts();
     assert_eq!((counts.examples, counts.truncated, counts.dropped_no_target), (2, 1, 1));
     warned(&dataset, &["rows.jsonl:3)", "rows.jsonl:2)"]);
@@ -109,8 +109,9 @@ fn bad_rows_are_named_by_file_and_line() {
     let message = |fields: &str| format!(r#"{{"messages": [{{{fields}}}]}}"#);
     for (row, problem) in [
         (r#"{"text": "a""#, "not valid JSON"),
+        ("```", "a Markdown fence"),
         ("7", "not a JSON object"),
-        (&"[".repeat(100_000), "not valid JSON"),
+        (&"[".repeat(100_000), "nests more than 127 levels"),
         (r#"{"text": 5}"#, "\"text\" is not text"),
         (r#"{"prompt": "a"}"#, "no \"completion\""),
         (r#"{"question": "a"}"#, "fields [\"question\"]"),
@@ -122,7 +123,6 @@ fn bad_rows_are_named_by_file_and_line() {
         (r#"{"input_ids": [1, 2], "attention_mask": [1, 0]}"#, "padded"),
         (r#"{"input_ids": [1, 2], "completion_mask": [1]}"#, "completion_mask has 1 entries"),
         (r#"{"prompt": "a", "response": "b", "text": "c"}"#, "\"text\" or on \"prompt\""),
-        (r#"{"instruction": "a", "output": "b", "text": "c"}"#, "\"text\" or on \"instruction\""),
         (r#"{"messages": []}"#, "no messages"),
         (r#"{"messages": "hi"}"#, "list of messages"),
         (&message(r#""content": "a""#), "has no role"),
@@ -130,9 +130,10 @@ fn bad_rows_are_named_by_file_and_line() {
         (&message(r#""role": "assistant", "text": "a""#), "no content"),
         (&message(r#""role": "user", "content": [{"type": "image"}]"#), "not text"),
         (&message(r#""role": "assistant", "function_call": {"arguments": "{"}"#), "not JSON"),
-        (&message(r#""from": "human", "value": "a""#), "ShareGPT"),
-        (r#"{"conversations": []}"#, "ShareGPT"),
-        (r#"{"instruction": "a", "output": "b"}"#, "Alpaca"),
+        (r#"{"conversations": []}"#, "no messages"),
+        (r#"{"prompt": "a", "instruction": "b", "output": "c"}"#, "\"prompt\" or \"instruction\""),
+        (r#"{"prompt": "a", "completion": 1.50}"#, "\"completion\" is not text"),
+        (r#"{"messages": "[{'role': 'user'}]"}"#, "not JSON"),
         (r#"{"prompt": "a", "chosen": "b", "rejected": "c"}"#, "preference row"),
         (r#"{"prompt": "a", "completion": "b", "label": false}"#, "preference row"),
         (r#"{"messages": [{"role": "user", "content": "a"}], "label": true}"#, "preference row"),
@@ -153,26 +154,6 @@ fn a_tokenizer_larger_than_the_model_is_refused() {
 }
 
 #[test]
-fn other_file_formats_are_refused_by_name() {
-    let job = Job::base();
-    refused(job.load(&[]), "rows.jsonl", "data.train");
-    for (bytes, name) in [
-        (&b" [{\"text\": \"a\"}]"[..], "a JSON array"),
-        (b"{\r\n  \"text\": \"a\"\n}", "several lines"),
-        (b"prompt,completion\na,b", "CSV"),
-        (b"PAR1\x15", "Parquet"),
-        (b"\x1F\x8B\x08", "gzip"),
-        (b"\xFF\xFE{\0", "UTF-16"),
-        (b"version https://git-lfs.github.com/spec/v1", "Git LFS"),
-        (b"{\"text\": \"caf\xE9\"}", ":1: the row is not UTF-8"),
-        (b"\n \n", "has no rows"),
-    ] {
-        job.write("rows.jsonl", bytes);
-        refused(job.load(&[]), name, "one JSON object on each line");
-    }
-}
-
-#[test]
 fn files_are_read_in_order_however_they_were_saved() {
     let job = Job::bare();
     let line = |row: u32| format!("{{\"input_ids\": [{}, {}]}}\r\n", row / 100, row % 100);
@@ -180,7 +161,7 @@ fn files_are_read_in_order_however_they_were_saved() {
     job.write("b", line(5000).trim());
     job.write("job.toml", "model.path = 'model'\ndata.train = ['a', 'b']");
     let dataset = job.load(&[]).unwrap();
-    let rows = dataset.examples().iter().map(|e| e.input_ids[0] * 100 + e.input_ids[1]);
+    let rows = dataset.examples().map(|e| e.input_ids[0] * 100 + e.input_ids[1]);
     assert!(rows.eq(0..=5000));
 }
 
@@ -227,7 +208,7 @@ fn a_damaged_row_is_refused_or_well_formed() {
             Ok(dataset) => {
                 let sound =
                     |e: &Example| e.input_ids.len() == e.labels.len() && e.target_tokens() > 0;
-                assert!(dataset.examples().iter().all(sound));
+                assert!(all(&dataset).iter().all(sound));
                 loaded += 1;
             }
             Err(error) => assert!(error.problem.contains("rows.jsonl"), "{error}"),

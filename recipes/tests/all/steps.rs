@@ -3,7 +3,7 @@
 use rpipe_recipes::Dataset;
 use serde_json::json;
 
-use crate::fixture::{Job, LIMITS, refused};
+use crate::fixture::{Job, LIMITS, all, refused};
 
 /// Rows whose first token is their number.
 fn numbered(count: u32, overrides: &[&str]) -> Dataset {
@@ -85,12 +85,12 @@ fn random_rows_are_full_seeded_and_need_no_tokenizer() {
     let dataset = random("train.seed=1").unwrap();
     let counts = dataset.counts();
     assert_eq!((counts.examples, counts.tokens, counts.target_tokens), (12, 600, 588));
-    let ids = || dataset.examples().iter().flat_map(|example| &example.input_ids);
+    let ids = || dataset.examples().flat_map(|example| example.input_ids);
     assert_eq!((dataset.examples().len(), ids().count()), (12, 600));
-    assert!(ids().all(|&id| (id as usize) < LIMITS.vocab_size));
+    assert!(ids().all(|id| (id as usize) < LIMITS.vocab_size));
     assert!(ids().collect::<std::collections::HashSet<_>>().len() > 100);
-    assert_eq!(dataset.examples(), random("train.seed=1").unwrap().examples());
-    assert_ne!(dataset.examples(), random("train.seed=2").unwrap().examples());
+    assert_eq!(all(&dataset), all(&random("train.seed=1").unwrap()));
+    assert_ne!(all(&dataset), all(&random("train.seed=2").unwrap()));
     assert_eq!(dataset.tokenizer_files(), []);
     refused(random("train.batch_size=1000000000"), "random rows", "lower");
 }

@@ -1,5 +1,6 @@
 //! The `rpipe` command.
 
+mod data;
 mod doctor;
 mod failure;
 mod finetune;
@@ -47,6 +48,14 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         svg: Option<PathBuf>,
         /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what will be trained on: counts, lengths, and sample rows with their targets
+    Data {
+        #[command(flatten)]
+        recipe: RecipeArguments,
+        /// Print every training example, as a line of {"input_ids", "labels"}
         #[arg(long)]
         json: bool,
     },
@@ -115,6 +124,7 @@ fn run(command: Command) -> Result<()> {
         Command::Plan { recipe, machine, svg, json } => {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
+        Command::Data { recipe, json } => data::run(&recipe.load()?, format(json)),
         Command::Simulate { costs, schedule, update, svg, json } => {
             simulate::run(&costs, schedule, update, svg.as_deref(), format(json))
         }

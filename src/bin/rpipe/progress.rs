@@ -39,6 +39,11 @@ impl Preparing {
                 });
                 bar.set_position(done);
             }
+            Event::Tokenising { rows, .. } => {
+                self.download.take_if(|bar| !bar.message().is_empty());
+                let template = "tokenising: {human_pos} rows in {elapsed}";
+                self.download.get_or_insert_with(|| bar(0, template)).set_position(rows as u64);
+            }
             Event::Warning { problem, help, .. } => {
                 self.clear();
                 tell(&message("warning", problem, Some(help)));

@@ -1,0 +1,63 @@
+//! The ways in which a template ends an assistant's turn, as made-up chats show them.
+
+use serde_json::json;
+
+use super::Message;
+use super::habits::{Habits, calling};
+use super::targets::shared_start;
+use super::template::{Ending, Template, variable};
+use crate::tokenizer::Tokenizer;
+
+/// Some templates end the last turn, a past turn and a tool call each in a way of its own.
+pub(super) fn find(template: &Template, habits: &Habits, tokenizer: &Tokenizer) -> Vec<String> {
+    let [answer, follow_up] = ["Aa2zx", "Qq3zx"];
+    // What is written after the answer in `turn`, up to the content of any `next` message.
+    let tail = |turn: &Message, next: Option<Message>| {
+        let chat =
+            Vec::from_iter([Message::new("user", "Qq1zx"), turn.clone()].into_iter().chain(next));
+        let chat = Vec::from_iter(habits.suit(&chat).iter().map(|m| variable(m, &m.content)));
+        let text = template.render(&chat, None, Ending::Closed).unwrap_or_default();
+        let rest = text.rsplit_once(answer).map_or("", |(_, rest)| rest);
+        rest.split(follow_up).next().unwrap_or_default().to_string()
+    };
+    let controls = |text: &str| {
+        let next = |from: usize| {
+            tokenizer.find_control(&text[from..]).map(|at| from + at.start..from + at.end)
+        };
+        let places = std::iter::successors(next(0), |before| next(before.end));
+        Vec::from_iter(places.map(|place| text[place].to_string()))
+    };
+
+    let said = Message::new("assistant", answer);
+    let (last, past) = (tail(&said, None), tail(&said, Some(Message::new("user", follow_up))));
+    let ends = controls(&last);
+    let first = match ends.first() {
+        // Several tokens may close every turn: one the answer, and the next the turn.
+        Some(_) if ends.concat() == last.trim() && past.contains(last.trim()) => {
+            Some(ends.concat())
+        }
+        Some(end) => Some(end.clone()),
+        None => last.trim().lines().next().map(|line| line.trim().to_string()),
+    };
+    let mut closers = Vec::from_iter(first);
+    let mut add = |tail: &str, closer: Option<String>| {
+        if !closers.iter().any(|known| tail.contains(known)) {
+            closers.extend(closer);
+        }
+    };
+    add(&past, controls(&past).into_iter().next());
+
+    // A call's arguments may be framed by control tokens of their own, which end nothing.
+    let call = calling(Message::new("assistant", ""), json!({ "key": answer }));
+    let mut result = Message::new("tool", follow_up);
+    result.extra.insert("tool_call_id".into(), call.extra["tool_calls"][0]["id"].clone());
+    let (called, answered) = (tail(&call, None), tail(&call, Some(result)));
+    // With no end of its own, a call ends with the token that opens its result.
+    let (shared, rest) = answered.split_at(shared_start(&answered, &called));
+    let opener =
+        controls(rest).into_iter().next().filter(|first| rest.trim_start().starts_with(first));
+    let own = controls(&called).pop().filter(|end| called.trim_end().ends_with(end));
+    add(&called, own);
+    add(&answered, opener.or_else(|| controls(shared).pop()));
+    closers
+}

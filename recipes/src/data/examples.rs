@@ -1,0 +1,101 @@
+//! A list of examples that are not held in memory, and its division by `data.eval_share`.
+
+use std::sync::{Arc, OnceLock};
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::random::Random;
+use super::read::Summary;
+use super::store::{self, Entry, Store};
+use super::{Counts, Example, order};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+enum Origin {
+    Stored(Arc<Store>, Vec<Entry>),
+    Random(Random),
+}
+
+#[derive(Debug)]
+pub(super) struct Examples {
+    origin: Origin,
+    pub counts: Counts,
+    digest: OnceLock<u128>,
+}
+
+impl Examples {
+    pub fn none() -> Self {
+        Self::of(Arc::new(Store::Memory(Vec::new())), Vec::new(), Counts::default())
+    }
+
+    pub fn random(random: Random) -> Self {
+        Self { counts: random.counts(), origin: Origin::Random(random), digest: OnceLock::new() }
+    }
+
+    pub fn all(store: Store, summary: &Summary) -> Self {
+        let entries = store.entries(summary.examples).map(|(entry, _)| entry).collect();
+        let all = Self::of(Arc::new(store), entries, summary.report.counts());
+        Self { digest: summary.digest.into(), ..all }
+    }
+
+    /// What is left to train on, and a share of the rows.
+    pub fn divided(store: Store, summary: &Summary, share: f64, seed: u64) -> Result<[Self; 2]> {
+        let entries = || store.entries(summary.examples);
+        let rows = entries().filter(|(_, starts_row)| *starts_row).count();
+        if rows < 2 {
+            let help = "add rows to data.train, or give the held-out rows in data.eval";
+            return Err(Error::new("data.eval_share cannot hold out a part of one row", help));
+        }
+        let (held_rows, is_held) = order::held_out(rows, share, seed);
+        let (mut row, mut kept, mut held) = (0, Vec::new(), Vec::new());
+        for (entry, starts_row) in entries() {
+            row += usize::from(starts_row);
+            if is_held(row - 1) { &mut held } else { &mut kept }.push(entry);
+        }
+        let (store, all) = (Arc::new(store), summary.report.counts());
+        Ok([
+            Self::of(Arc::clone(&store), kept, Counts { rows: all.rows - held_rows, ..all }),
+            Self::of(store, held, Counts { rows: held_rows, ..Counts::default() }),
+        ])
+    }
+
+    fn of(store: Arc<Store>, mut entries: Vec<Entry>, rows: Counts) -> Self {
+        entries.shrink_to_fit();
+        let counts = store::count(&entries, rows);
+        Self { origin: Origin::Stored(store, entries), counts, digest: OnceLock::new() }
+    }
+
+    pub fn get(&self, index: usize) -> Example {
+        match &self.origin {
+            Origin::Stored(store, entries) => store.example(entries[index]),
+            Origin::Random(random) => random.example(index),
+        }
+    }
+
+    pub fn length(&self, index: usize) -> usize {
+        match &self.origin {
+            Origin::Stored(_, entries) => entries[index].length as usize,
+            Origin::Random(_) => self.counts.longest,
+        }
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Example> {
+        (0..self.counts.examples).map(|index| self.get(index))
+    }
+
+    pub fn digest(&self) -> u128 {
+        *self.digest.get_or_init(|| {
+            let mut digest = Xxh3::new();
+            self.iter().for_each(|example| store::add_to_digest(&mut digest, &example));
+            digest.digest128()
+        })
+    }
+
+    /// At most how much memory they take. It does not depend on what the cache held.
+    pub fn resident_bytes(&self) -> usize {
+        let Origin::Stored(_, entries) = &self.origin else { return 0 };
+        // A header of three words, and at most two words a token.
+        let stored = 12 * entries.len() + 8 * self.counts.tokens;
+        size_of_val(&entries[..]) + stored.min(store::RESIDENT_BYTES)
+    }
+}

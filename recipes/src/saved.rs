@@ -1,0 +1,114 @@
+//! The files that are saved beside trained weights: the tokenizer's, the template, and the configs,
+//! each changed to say what the run used.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+
+use crate::chat::Sources;
+use crate::tokenizer::{self, CONFIG, RESTORE, SPECIAL_TOKENS, Tokenizer, read_object};
+use crate::{Error, Result};
+
+pub(crate) const MODEL_CONFIG: &str = "config.json";
+pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
+const EOS_ID: &str = "eos_token_id";
+
+/// A file to write beside the trained weights.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SavedFile {
+    /// A plain name, with no folder.
+    pub name: String,
+    /// Its bytes.
+    pub contents: Vec<u8>,
+}
+
+impl SavedFile {
+    fn json(name: &str, fields: Map<String, Value>) -> Self {
+        Self { name: name.into(), contents: format!("{:#}\n", Value::Object(fields)).into_bytes() }
+    }
+
+    /// Those of these files that the folder has.
+    fn copies<'a>(folder: &Path, names: impl IntoIterator<Item = &'a str>) -> Result<Vec<Self>> {
+        let read = |name: &str| {
+            let path = folder.join(name);
+            let contents =
+                std::fs::read(&path).map_err(|c| Error::unreadable(&path, c, RESTORE))?;
+            Ok(Self { name: name.into(), contents })
+        };
+        names.into_iter().filter(|name| folder.join(name).exists()).map(read).collect()
+    }
+}
+
+/// The folder's tokenizer files, with `templates` in place of the model's own. With an `eos_token`
+/// there is a generation config too, as an adapter's base does not stop at that token.
+pub(crate) fn tokenizer_files(
+    folder: &Path,
+    templates: Option<&Sources>,
+    eos_token: Option<&str>,
+) -> Result<Vec<SavedFile>> {
+    let mut files =
+        SavedFile::copies(folder, tokenizer::FILES.into_iter().filter(|&n| n != CONFIG))?;
+    let mut config = read_object(folder, CONFIG)?;
+    config.shift_remove("chat_template");
+    match templates {
+        Some(Sources { default, tool_use: Some(tool_use), .. }) => {
+            let list = json!([
+                { "name": "default", "template": default },
+                { "name": "tool_use", "template": tool_use },
+            ]);
+            config.insert("chat_template".into(), list);
+        }
+        Some(Sources { default, .. }) => {
+            let contents = default.clone().into_bytes();
+            files.push(SavedFile { name: "chat_template.jinja".into(), contents });
+        }
+        None => {}
+    }
+    if let Some(spelling) = eos_token {
+        config.insert("eos_token".into(), spelling.into());
+        if let Some(file) = files.iter_mut().find(|file| file.name == SPECIAL_TOKENS) {
+            let mut tokens = read_object(folder, SPECIAL_TOKENS)?;
+            tokens.insert("eos_token".into(), spelling.into());
+            *file = SavedFile::json(SPECIAL_TOKENS, tokens);
+        }
+        files.push(generation_config(folder, Tokenizer::load(folder)?.id_of_eos(spelling)?)?);
+    }
+    if !config.is_empty() {
+        files.push(SavedFile::json(CONFIG, config));
+    }
+    Ok(files)
+}
+
+/// The files that describe a whole model.
+pub(crate) fn config_files(folder: &Path, eos_token: Option<&str>) -> Result<Vec<SavedFile>> {
+    let Some(spelling) = eos_token else {
+        return SavedFile::copies(folder, [MODEL_CONFIG, GENERATION_CONFIG]);
+    };
+    let eos = Tokenizer::load(folder)?.id_of_eos(spelling)?;
+    let mut config = read_object(folder, MODEL_CONFIG)?;
+    config.insert(EOS_ID.into(), eos.into());
+    Ok(vec![SavedFile::json(MODEL_CONFIG, config), generation_config(folder, eos)?])
+}
+
+/// The model's own, which stops at `eos` as well.
+fn generation_config(folder: &Path, eos: u32) -> Result<SavedFile> {
+    let mut config = read_object(folder, GENERATION_CONFIG)?;
+    // With this, transformers would take its settings from config.json again.
+    config.shift_remove("_from_model_config");
+    let others = stop_ids(folder)?.into_iter().filter(|&id| id != eos);
+    config.insert(EOS_ID.into(), [eos].into_iter().chain(others).collect());
+    Ok(SavedFile::json(GENERATION_CONFIG, config))
+}
+
+/// The tokens at which transformers stops generating with the model in `folder`.
+pub(crate) fn stop_ids(folder: &Path) -> Result<Vec<u32>> {
+    for name in [GENERATION_CONFIG, MODEL_CONFIG] {
+        let ids = match read_object(folder, name)?.shift_remove(EOS_ID) {
+            None | Some(Value::Null) => continue,
+            Some(Value::Array(ids)) => ids,
+            Some(id) => vec![id],
+        };
+        return Ok(ids.iter().filter_map(|id| id.as_u64()?.try_into().ok()).collect());
+    }
+    Ok(Vec::new())
+}

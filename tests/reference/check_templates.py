@@ -1,0 +1,233 @@
+"""Checks rpipe's text and targets against transformers, on each chat template that trl ships.
+
+    pip install transformers trl
+    python tests/reference/check_templates.py [--rpipe BINARY] [--show] [NAME ...]
+
+Each template gets a made-up model, whose tokenizer has a token for each byte and for each control
+token that the template writes. On each chat:
+
+- rpipe's tokens must be those of `apply_chat_template`. Reasoning and arguments can be given in
+  several forms, and it must be a form that the template reads, if there is one;
+- rpipe may refuse the chat only if transformers refuses it in every form;
+- the targets must hold each answer that is in the text, and nothing from any other turn;
+- where the generation prompt starts the text, the last turn's targets must begin at its end;
+- the last turn's targets must end with a control token, or with a warning if none follows;
+- whatever the template leaves out must be warned of.
+
+Templates for images, which cannot render a message that is a string, are skipped.
+"""
+
+import argparse
+import importlib.util
+import itertools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+Json = dict[str, Any]
+
+CONTROL = re.compile(
+    r"<[|\uff5c][^<>\s]*>|<[^<>\s]*\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?s>|</assistant>"
+)
+# What the model is given starts with GIVEN, and what it should learn to say with SAID.
+WORD = re.compile(r"(?:GIVEN|SAID)\w+")
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 512,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_attention_heads": 1,
+    "num_hidden_layers": 1,
+    "max_position_embeddings": 16384,
+}
+RECIPE = 'model.path = "model"\ndata = { train = "row.jsonl", max_length = 16384 }\n'
+PLACE = {"type": "string", "description": "A <café> & its town"}
+FUNCTION = {
+    "name": "weather",
+    "description": "GIVENtool tells the weather",
+    "parameters": {"type": "object", "properties": {"place": PLACE}, "required": ["place"]},
+}
+
+
+def turn(role: str, content: str, **more: object) -> Json:
+    return {"role": role, "content": content, **more}
+
+
+def chats() -> dict[str, Json]:
+    first = [turn("user", "GIVEN1 Où?"), turn("assistant", "SAID1 Ici.")]
+    second = [turn("user", " GIVEN2\nand then? "), turn("assistant", "SAID2 *one*\n\ntwo\n")]
+    thought = [first[0], {**first[1], "reasoning_content": "SAIDthought1 Hm."}]
+    again = [second[0], {**second[1], "reasoning_content": "SAIDthought2 So."}]
+    function = {"name": "weather", "arguments": {"place": "SAIDplace <é>", "days": [1, 2.5]}}
+    calls = [{"id": "call00001", "type": "function", "function": function}]
+    call = turn("assistant", "", tool_calls=calls)
+    result = turn("tool", "GIVENresult 20°", tool_call_id="call00001", name="weather")
+    tools = [{"type": "function", "function": FUNCTION}]
+    reasoned_call = {**call, "reasoning_content": "SAIDthought3 Ask."}
+    return {
+        "plain": {"messages": first},
+        "system": {"messages": [turn("system", "GIVENsystem Be brief."), *first]},
+        "multi-turn": {"messages": first + second},
+        "reasoning": {"messages": thought},
+        "multi-turn reasoning": {"messages": thought + again},
+        "call": {"messages": [first[0], call], "tools": tools},
+        "tool": {"messages": [first[0], call, result, first[1], *second], "tools": tools},
+        "reasoned tool": {"messages": [first[0], reasoned_call, result, thought[1]], "tools": tools},
+    }
+
+
+def in_form(chat: Json, reasoning: str, arguments: str, silence: str | None = "") -> Json:
+    """The same chat, with another form of reasoning, of arguments and of a call's content."""
+    changed: Json = json.loads(json.dumps(chat))
+    for message in changed["messages"]:
+        if thought := message.pop("reasoning_content", None):
+            if reasoning == "inline":
+                message["content"] = f"<think>\n{thought}\n</think>\n\n{message['content']}"
+            else:
+                message[reasoning] = thought
+        message["content"] = message["content"] or silence
+        for call in message.get("tool_calls", []) if arguments == "string" else []:
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return changed
+
+
+def tokenizer_for(template: str, control: list[str]) -> Any:
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.add_special_tokens(control)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def render(tokenizer: Any, chat: Json, prompt: bool = False) -> str | None:
+    messages = chat["messages"][:-1] if prompt else chat["messages"]
+    try:
+        return str(
+            tokenizer.apply_chat_template(
+                messages, tools=chat.get("tools"), tokenize=False, add_generation_prompt=prompt
+            )
+        )
+    except Exception:  # A template can raise anything.
+        return None
+
+
+def accepted(tokenizer: Any, chat: Json, given: str) -> dict[str, Json]:
+    """The texts that rpipe may give for a chat whose reasoning is in the form `given`."""
+    forms = [given, "reasoning_content", "thinking", "reasoning"]
+    if "think>" in tokenizer.chat_template:
+        forms.append("inline")
+    texts = {}
+    for choice in itertools.product(forms, ["object", "string"], ["", None]):
+        form = in_form(chat, *choice)
+        if (text := render(tokenizer, form)) is not None:
+            texts[text] = form
+    # Arguments that are quoted twice, or written as Python writes them, were in the wrong form.
+    sound = {t: form for t, form in texts.items() if '\\"place' not in t and "{'place" not in t}
+    texts = sound or texts
+    # Tags left in the content pass through any template, which does not show that it reads them.
+    kept = [len(set(WORD.findall(t))) for t in texts if "<think>\nSAID" not in t] or [0]
+    return {t: form for t, form in texts.items() if len(set(WORD.findall(t))) >= max(kept)}
+
+
+def judge(tokenizer: Any, texts: dict[str, Json], example: Json, warnings: str) -> str | None:
+    """What is wrong with rpipe's example, if anything."""
+    ids, labels = example["input_ids"], example["labels"]
+    text = tokenizer.decode(ids)
+    if text not in texts or ids != tokenizer.encode(text, add_special_tokens=False):
+        return f"the text is not one of transformers', such as {next(iter(texts), None)!r}"
+    targets = tokenizer.decode([label for label in labels if label != -100])
+    said = {word for word in WORD.findall(text) if word.startswith("SAID")}
+    if set(WORD.findall(targets)) != said:
+        return f"the targets should hold just {sorted(said)}"
+    if re.search("response|output|result", CONTROL.sub("", targets)):
+        return "the targets hold the frame of a tool's result"
+    if set(WORD.findall(json.dumps(texts[text]))) - set(WORD.findall(text)) and not warnings:
+        return "something is left out with no warning"
+    end = max(at for at, label in enumerate(labels) if label != -100) + 1
+    start = max(at for at in range(end) if labels[at] == -100) + 1
+    prompt = render(tokenizer, texts[text], prompt=True) or ""
+    before = tokenizer.decode(ids[:start])
+    if text.startswith(prompt) and "SAID" not in prompt[len(before) :] and before != prompt:
+        closed = render(tokenizer, {**texts[text], "messages": texts[text]["messages"][:-1]})
+        if prompt != closed:
+            return "the last turn's targets do not start at the end of the generation prompt"
+    ends_well = CONTROL.fullmatch(tokenizer.decode(ids[end - 1]))
+    if not ends_well and "may not learn to stop" not in warnings:
+        return "the last turn has no end-of-turn token, and there is no warning"
+    if CONTROL.search(tokenizer.decode(ids[end:])) and not ends_well:
+        return "the last turn's targets stop before its end-of-turn token"
+    return None
+
+
+def marked(tokenizer: Any, example: Json) -> str:
+    pairs = zip(example["input_ids"], example["labels"], strict=True)
+    runs = itertools.groupby(pairs, key=lambda pair: pair[1] != -100)
+    texts = ((is_target, tokenizer.decode([pair[0] for pair in run])) for is_target, run in runs)
+    return "".join(f"«{text}»" if is_target else text for is_target, text in texts)
+
+
+def check(path: Path, rpipe: Path, folder: Path, show: bool) -> Counter[str]:
+    template = path.read_text()
+    probe = tokenizer_for(template, [])
+    samples = [render(probe, chat) or "" for chat in chats().values()]
+    if "SAID1" not in samples[0]:
+        print(f"{path.stem}: skipped, as transformers cannot render a plain chat with it")
+        return Counter(["templates skipped"])
+    tokenizer = tokenizer_for(template, sorted(set(CONTROL.findall("".join(samples)))))
+    tokenizer.save_pretrained(folder / "model")
+    (folder / "model/config.json").write_text(json.dumps(CONFIG))
+    (folder / "recipe.toml").write_text(RECIPE)
+    counts = Counter(["templates"])
+    for name, chat in chats().items():
+        for given in ["reasoning_content", "inline"] if "reason" in name else ["reasoning_content"]:
+            (folder / "row.jsonl").write_text(json.dumps(in_form(chat, given, "string")))
+            command = [str(rpipe), "data", str(folder / "recipe.toml"), "--json"]
+            done = subprocess.run(command, capture_output=True, text=True, check=False)
+            texts = accepted(tokenizer, chat, given)
+            if done.returncode == 0:
+                example = json.loads(done.stdout)
+                fault, shown = judge(tokenizer, texts, example, done.stderr), marked(tokenizer, example)
+            else:
+                is_right = done.returncode == 2 and not texts
+                fault, shown = None if is_right else "rpipe refuses it", done.stderr
+            counts["chats wrong" if fault else "chats equal" if texts else "chats refused by both"] += 1
+            if fault or show:
+                print(f"{path.stem}, {name}, {given}: {fault or 'right'}\n  {shown!r}")
+    return counts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="templates, such as qwen3; by default all")
+    built = Path(__file__).parents[2] / "target/release/rpipe"
+    parser.add_argument("--rpipe", type=Path, default=built)
+    parser.add_argument("--show", action="store_true", help="print each chat with its targets")
+    given = parser.parse_args()
+    trl = importlib.util.find_spec("trl")
+    if trl is None or trl.origin is None:
+        sys.exit("the templates come from trl: run `pip install trl`")
+    paths = sorted(Path(trl.origin).parent.glob("chat_templates/*.jinja"))
+    counts: Counter[str] = Counter()
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    for path in (path for path in paths if path.stem in given.names or not given.names):
+        with tempfile.TemporaryDirectory() as folder:
+            counts += check(path, given.rpipe, Path(folder), given.show)
+    print(", ".join(f"{count} {what}" for what, count in sorted(counts.items())))
+    sys.exit(1 if counts["chats wrong"] or not counts["templates"] else 0)
+
+
+if __name__ == "__main__":
+    main()
