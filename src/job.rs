@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rpipe_engine::{Adapter, Base};
 use rpipe_recipes::hub::ModelFolder;
-use rpipe_recipes::{Dataset, DeviceName, Train, Warning};
+use rpipe_recipes::{Dataset, DeviceName, Train};
 
 use crate::error::Result;
 use crate::outlook::Outlook;
@@ -51,10 +51,7 @@ impl Job {
         }
         let model = Arc::new(site.choose_precision(&mut recipe, model)?);
 
-        let dataset = Dataset::load(&recipe, folder.path(), limits)?;
-        for Warning { problem, help } in dataset.warnings() {
-            observer(Event::Warning { problem, help });
-        }
+        let dataset = crate::data::load(&recipe, folder.path(), limits, &mut observer)?;
         warn_of_endless_warmup(&recipe.train, dataset.steps(), &mut observer);
         let outline = dataset.outline();
         let blueprint = match earlier {
@@ -100,8 +97,7 @@ impl Job {
 
     /// The examples of `step`, counted from 1.
     pub fn batch(&self, step: u64) -> Vec<Example<'_>> {
-        let examples = self.dataset.batch(step).into_iter();
-        examples.map(|example| Example::new(&example.input_ids, &example.labels)).collect()
+        self.dataset.batch(step).into_iter().map(Example::from_data).collect()
     }
 
     /// The learning rate of `step`, counted from 1.

@@ -2,12 +2,14 @@
 
 mod counts;
 mod cuda;
+mod data;
 mod doctor;
 mod format_1;
 mod full;
 mod library;
 mod lost_gpu;
 mod machines;
+mod model_files;
 mod parity;
 mod plan;
 mod precisions;

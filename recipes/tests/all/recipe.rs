@@ -6,17 +6,19 @@ use rpipe_recipes::*;
 
 use crate::fixture::{Job, damaged, refused};
 
-const EVERY_KEY: &str = r#"
+pub const EVERY_KEY: &str = r#"
 [model]
 path = "some-owner/some.model"
 revision = "refs/pr/7"
 chat_template = "templates/../mine.jinja"
 template_args = { enable_thinking = false, nested = { "a b" = [1, 2.5] } }
 template_date = 2024-02-29
+eos_token = "<|end|>"
 weights = "random"
 quantize = "none"
 [data]
 train = ["a.jsonl", "b c.jsonl"]
+eval_share = 0.25
 columns = { prompt = "question", completion = "answer" }
 system = "Two\n\"lines\" \\ é"
 max_length = 512
@@ -28,6 +30,7 @@ rank = 4
 alpha = 0.5
 dropout = 0.1
 targets = ["q_proj", "v_proj"]
+train_modules = ["embed_tokens", "lm_head"]
 from = "earlier"
 [train]
 method = "lora"
@@ -43,6 +46,7 @@ max_grad_norm = 0
 update = "delayed"
 precision = "bf16"
 optimizer_state = "8bit"
+eval_every = 3
 seed = 9223372036854775807
 [hardware]
 devices = ["cuda:1", "cpu"]
@@ -92,6 +96,7 @@ fn two_keys_are_enough() {
         update: Update::Exact,
         precision: Precision::Auto,
         optimizer_state: OptimizerState::F32,
+        eval_every: None,
         seed: 42,
     };
     assert_eq!(train, defaults);
@@ -128,6 +133,18 @@ fn every_key_is_read_and_written_back() {
 
     job.write("job.toml", format!("\u{FEFF}{}", EVERY_KEY.replace('\n', "\r\n")));
     assert_eq!(job.recipe(&[]).unwrap(), recipe);
+}
+
+#[test]
+fn a_recipe_may_be_written_on_windows() {
+    let job = Job::bare();
+    let text = "\u{FEFF}model.path = '.\\model'\r\ndata.train = 'data\\train.csv'\r\n";
+    job.write("job.toml", Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)));
+    let recipe = job.recipe(&[]).unwrap();
+    assert_eq!(recipe.model.path, ModelPath::Folder(job.path("model")));
+    assert_eq!(recipe.data.train, DataSource::Files(vec![job.path("data/train.csv")]));
+    job.write("job.toml", text.replace("'data\\train.csv'", "\"data\\train.csv\""));
+    refused(job.recipe(&[]), "job.toml:2: data.train", "single quotes");
 }
 
 #[test]
@@ -211,8 +228,8 @@ fn wrong_keys_are_refused_with_their_line_and_the_right_key() {
     refused(job.recipe(&[]), "job.toml:2: unknown key base_model", "model.path");
     job.write("job.toml", "[model]\npath = 'a/b'");
     refused(job.recipe(&[]), "data.train is missing", "[data]");
-    job.write("job.toml", b"\xFF\xFE[\0");
-    refused(job.recipe(&[]), "UTF-16", "UTF-8");
+    job.write("job.toml", b"# caf\xE9");
+    refused(job.recipe(&[]), "not UTF-8", "UTF-8");
     refused(Recipe::load(job.path("none.toml"), &[]), "none.toml", "recipe file");
 }
 
@@ -227,17 +244,7 @@ fn a_full_fine_tune_has_a_lower_rate_and_no_lora_section() {
 
 #[test]
 fn unbuilt_features_are_refused() {
-    let job = Job::bare();
-    for setting in [
-        "model.eos_token=x",
-        "model.quantize=nf4",
-        "data.eval=x",
-        "data.eval_share=0.1",
-        "lora.train_modules=[\"lm_head\"]",
-        "train.eval_every=5",
-    ] {
-        refused(job.recipe(&[setting]), "is not supported by this version", "");
-    }
+    refused(Job::bare().recipe(&["model.quantize=nf4"]), "is not supported by this version", "");
 }
 
 #[test]
@@ -252,6 +259,10 @@ fn values_out_of_range_are_refused() {
         "output.save_every=30 minutes",
         "output.keep_checkpoints=0",
         "data.train=[]",
+        "data.eval=0.1",
+        "data.eval_share=1",
+        "lora.train_modules=[norm]",
+        "train.eval_every=5",
         "data.max_length=1",
         "data.shuffle=1",
         "data.columns.question=prompt",

@@ -1,5 +1,6 @@
 //! The `rpipe` command.
 
+mod data;
 mod doctor;
 mod failure;
 mod finetune;
@@ -49,6 +50,14 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         svg: Option<PathBuf>,
         /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show what will be trained on: counts, lengths, and sample rows with their targets
+    Data {
+        #[command(flatten)]
+        recipe: RecipeArguments,
+        /// Print every training example, as a line of {"input_ids", "labels"}
         #[arg(long)]
         json: bool,
     },
@@ -121,6 +130,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Plan { recipe, machine, svg, json } => {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
+        Command::Data { recipe, json } => data::run(&recipe.load()?, format(json)),
         Command::Simulate { costs, schedule, update, svg, json } => {
             simulate::run(&costs, schedule, update, svg.as_deref(), format(json))
         }
