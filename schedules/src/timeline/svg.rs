@@ -6,8 +6,11 @@ use std::ops::Range;
 use super::{Timed, Timeline};
 use crate::{Lane, StreamKind};
 
-const WIDTH: f64 = 1400.0;
+const FILE_WIDTH: f64 = 1400.0;
+const PAGE_WIDTH: f64 = 880.0;
 const LEFT: f64 = 90.0;
+/// Where the legend starts, below the title.
+const LEGEND: f64 = 32.0;
 const TOP: f64 = 56.0;
 const TICKS: usize = 10;
 /// Tasks narrower than this are drawn as one with their like, which bounds the file's size.
@@ -35,12 +38,32 @@ fn row(lane: Lane) -> ((usize, usize), String) {
 }
 
 impl Timeline {
-    /// An SVG of `steps`.
+    /// An SVG file of `steps`.
     pub fn to_svg(&self, steps: &Range<u64>, title: &str) -> String {
+        let title = title.replace('&', "&amp;").replace('<', "&lt;").replace(char::is_control, " ");
+        let (parts, [right, bottom]) = self.draw(steps, FILE_WIDTH);
+        format!(
+            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {right} {bottom}\" font-family=\"sans-serif\" \
+             font-size=\"11\">\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n\
+             <text x=\"{LEFT}\" y=\"20\" font-size=\"15\">{title}</text>\n{parts}\n</svg>\n"
+        )
+    }
+
+    /// The same as an element of a web page: narrower, untitled, and in the page's font and colours.
+    pub fn to_inline_svg(&self, steps: &Range<u64>) -> String {
+        let (parts, [right, bottom]) = self.draw(steps, PAGE_WIDTH);
+        format!(
+            "<svg viewBox=\"0 {LEGEND} {right} {}\" font-size=\"11\" fill=\"currentColor\">\n{parts}\n</svg>",
+            bottom - LEGEND
+        )
+    }
+
+    /// The legend, the rows and the axis, with their far corner.
+    fn draw(&self, steps: &Range<u64>, width: f64) -> (String, [f64; 2]) {
         let window = self.window(steps);
         let seconds = window.end - window.start;
         let x = |time: f64| {
-            LEFT + (time.clamp(window.start, window.end) - window.start) / seconds * WIDTH
+            LEFT + (time.clamp(window.start, window.end) - window.start) / seconds * width
         };
         let mut rows = BTreeMap::<_, Vec<_>>::new();
         for (&lane, tasks) in &self.lanes {
@@ -50,12 +73,13 @@ impl Timeline {
                 .extend(shown.filter(|(across, _)| !across.is_empty()));
         }
 
-        let title = title.replace('&', "&amp;").replace('<', "&lt;").replace(char::is_control, " ");
-        let mut parts = vec![format!(r#"<text x="{LEFT}" y="20" font-size="15">{title}</text>"#)];
+        let mut parts = Vec::new();
         for (at, (name, colour)) in COLOURS.into_iter().enumerate() {
             let x = LEFT + 100.0 * at as f64;
-            parts.push(format!(r#"<rect x="{x}" y="32" width="12" height="12" fill="{colour}"/>"#));
-            parts.push(format!(r#"<text x="{}" y="42">{name}</text>"#, x + 16.0));
+            parts.push(format!(
+                r#"<rect x="{x}" y="{LEGEND}" width="12" height="12" fill="{colour}"/>"#
+            ));
+            parts.push(format!(r#"<text x="{}" y="{}">{name}</text>"#, x + 16.0, LEGEND + 10.0));
         }
         let mut y = TOP;
         for (((_, place), name), mut tasks) in
@@ -70,18 +94,15 @@ impl Timeline {
             y += height;
         }
         for share in (0..=TICKS).map(|tick| tick as f64 / TICKS as f64) {
-            let (x, y, ms) = (LEFT + share * WIDTH, y + 18.0, 1e3 * share * seconds);
-            let time =
-                if seconds < 20.0 { format!("{ms:.0} ms") } else { format!("{:.0} s", ms / 1e3) };
+            let (x, y, ms) = (LEFT + share * width, y + 18.0, 1e3 * share * seconds);
+            let time = match seconds {
+                ..0.02 => format!("{ms:.1} ms"),
+                ..20.0 => format!("{ms:.0} ms"),
+                _ => format!("{:.0} s", ms / 1e3),
+            };
             parts.push(format!(r#"<text x="{x:.0}" y="{y}" text-anchor="middle">{time}</text>"#));
         }
-        format!(
-            "<svg xmlns=\"http://www.w3.org/2000/svg\" viewBox=\"0 0 {} {}\" font-family=\"sans-serif\" \
-             font-size=\"11\">\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}\n</svg>\n",
-            LEFT + WIDTH + 40.0,
-            y + 30.0,
-            parts.join("\n")
-        )
+        (parts.join("\n"), [LEFT + width + 40.0, y + 30.0])
     }
 }
 
@@ -116,7 +137,9 @@ impl Bar<'_> {
             COLOURS.into_iter().find(|(name, _)| *name == task.name).unwrap_or(COLOURS[3]);
         // A hairline parts wide bars.
         let width = end - start - if end - start > 3.0 * NARROWEST { 0.5 } else { 0.0 };
-        let tip = task.pass.as_ref().map_or(String::new(), |(units, micro)| {
+        // A pointer cannot find a narrower bar, so its tip would only add bytes.
+        let pass = task.pass.as_ref().filter(|_| width > 2.0 * NARROWEST);
+        let tip = pass.map_or(String::new(), |(units, micro)| {
             format!("<title>{} units {units:?}, micro-batch {micro}</title>", task.name)
         });
         format!(
