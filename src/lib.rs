@@ -29,6 +29,8 @@ mod job;
 mod outlook;
 mod plan;
 mod recipe;
+#[allow(dead_code)]
+mod report;
 mod save;
 mod site;
 mod subject;

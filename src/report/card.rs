@@ -1,0 +1,259 @@
+//! The `README.md` that goes with a result. It is made to be shared, so it holds no local path.
+
+use rpipe_recipes::{ModelPath, Weights};
+use serde_json::Value;
+
+use super::metrics::{curve, total};
+use super::text::{code_block, code_span, counted, figure, file_name, percent};
+use crate::Recipe;
+
+/// The most evaluations that the table shows.
+const MOST_ROWS: usize = 10;
+
+/// What a folder holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A PEFT adapter.
+    Adapter,
+    /// A model whose every weight was trained.
+    Model,
+    /// A base model with an adapter added in.
+    Merged,
+}
+
+/// `base` is the hub name or the folder of the model that training started from.
+pub(crate) fn card(recipe: &Recipe, kind: Kind, base: &str, lines: &[Value]) -> String {
+    let model = &recipe.0.model;
+    let hub_name = Some(base).filter(|_| model.path == ModelPath::Hub(base.into()));
+    let (name, sections) = (code_span(file_name(base)), public_sections(recipe));
+    // A hub name was checked when the recipe was read, and has nothing that a link would misread.
+    let source =
+        hub_name.map_or(name.clone(), |hub| format!("[`{hub}`](https://huggingface.co/{hub})"));
+    let (title, what) = match kind {
+        Kind::Adapter => ("A LoRA adapter for", format!("A LoRA adapter for {source}")),
+        Kind::Model => ("A fine-tune of", format!("A fine-tune of every weight of {source}")),
+        Kind::Merged => ("A fine-tune of", format!("A LoRA adapter merged into {source}")),
+    };
+
+    let mut parts = vec![front_matter(kind, hub_name), format!("# {title} {name}")];
+    parts.push(format!("{what}, trained with rpipe on {}{}.", data(&sections), length(lines)));
+    parts.push(match model.weights {
+        Weights::Checkpoint => "The licences of the base model and of the data still apply.".into(),
+        Weights::Random => "**It started from random weights, and is only a benchmark.**".into(),
+    });
+    parts.extend(["## Use".into(), code_block("python", &usage(kind, hub_name))]);
+    if let Some(system) = &recipe.0.data.system {
+        parts.push("Rows with no system prompt of their own were given this one:".into());
+        parts.push(code_block("text", system));
+    }
+    let results = Vec::from_iter([training_loss(lines), evaluations(lines)].into_iter().flatten());
+    parts.extend((!results.is_empty()).then(|| format!("## Results\n\n{}", results.join("\n\n"))));
+    parts.extend(["## Recipe".into(), code_block("toml", &to_toml(&sections))]);
+    parts.join("\n\n") + "\n"
+}
+
+fn front_matter(kind: Kind, hub_name: Option<&str>) -> String {
+    // To the hub, a "merge" is a blend of several models.
+    let (library, relation, tags) = match kind {
+        Kind::Adapter => ("peft", "adapter", "rpipe, sft, lora"),
+        Kind::Model | Kind::Merged => ("transformers", "finetune", "rpipe, sft"),
+    };
+    let base = hub_name.map_or_else(String::new, |name| {
+        format!("base_model: {}\nbase_model_relation: {relation}\n", Value::from(name))
+    });
+    format!(
+        "---\n{base}library_name: {library}\npipeline_tag: text-generation\ntags: [{tags}]\n---"
+    )
+}
+
+/// The recipe without what belongs to the machine, and with files by their names.
+fn public_sections(recipe: &Recipe) -> toml::Table {
+    fn shorten(value: &mut toml::Value) {
+        match value {
+            // Every path in a recipe is absolute, so this finds them whatever their keys.
+            toml::Value::String(path) if path.starts_with('/') => *path = file_name(path).into(),
+            toml::Value::Array(items) => items.iter_mut().for_each(shorten),
+            _ => {}
+        }
+    }
+    let mut sections: toml::Table = recipe.to_toml().parse().unwrap_or_default();
+    sections.retain(|name, _| name != "hardware" && name != "output");
+    let settings = sections.iter_mut().filter_map(|(_, keys)| keys.as_table_mut()).flatten();
+    settings.filter(|(key, _)| *key != "system").for_each(|(_, value)| shorten(value));
+    sections
+}
+
+/// With a line for each key, where the crate's writer would give inline tables sections of their own.
+fn to_toml(sections: &toml::Table) -> String {
+    let section = |(name, keys): (&String, &toml::Value)| {
+        let keys = keys.as_table().into_iter().flatten();
+        format!("[{name}]\n{}", String::from_iter(keys.map(|(key, is)| format!("{key} = {is}\n"))))
+    };
+    Vec::from_iter(sections.iter().map(section)).join("\n")
+}
+
+fn data(sections: &toml::Table) -> String {
+    let train = sections.get("data").and_then(|data| data.get("train"));
+    let files = train.map_or(&[][..], |train| {
+        train.as_array().map_or(std::slice::from_ref(train), Vec::as_slice)
+    });
+    match files.len() {
+        1..=5 => {
+            Vec::from_iter(files.iter().filter_map(toml::Value::as_str).map(code_span)).join(", ")
+        }
+        many => counted(many as u64, "file"),
+    }
+}
+
+fn length(lines: &[Value]) -> String {
+    curve(lines, "loss").last().map_or_else(String::new, |last| {
+        let tokens = counted(total(lines, "tokens") as u64, "token");
+        format!(" for {} ({tokens})", counted(last.step, "step"))
+    })
+}
+
+fn usage(kind: Kind, hub_name: Option<&str>) -> String {
+    let (import, model) = match (kind, hub_name) {
+        (Kind::Adapter, Some(_)) => (
+            "from peft import AutoPeftModelForCausalLM\nfrom transformers import AutoTokenizer",
+            "model = AutoPeftModelForCausalLM.from_pretrained(path)",
+        ),
+        (Kind::Adapter, None) => (
+            "from peft import PeftModel\nfrom transformers import AutoModelForCausalLM, AutoTokenizer",
+            "base = AutoModelForCausalLM.from_pretrained(\"path/to/the/base/model\")\n\
+             model = PeftModel.from_pretrained(base, path)",
+        ),
+        (Kind::Model | Kind::Merged, _) => (
+            "from transformers import AutoModelForCausalLM, AutoTokenizer",
+            "model = AutoModelForCausalLM.from_pretrained(path)",
+        ),
+    };
+    format!(
+        "{import}\n\npath = \".\"  # this folder, or its name on the hub\n{model}\n\
+         tokenizer = AutoTokenizer.from_pretrained(path)"
+    )
+}
+
+fn training_loss(lines: &[Value]) -> Option<String> {
+    let losses = curve(lines, "loss");
+    let [first, last] = [losses.first()?, losses.last()?]
+        .map(|point| format!("{} at step {}", figure(point.figure), point.step));
+    let both = if losses.len() == 1 { last } else { format!("{first}, and {last}") };
+    Some(format!("The training loss was {both}."))
+}
+
+/// A table of the first evaluation, the last, and some spread evenly between them.
+fn evaluations(lines: &[Value]) -> Option<String> {
+    let all = Vec::from_iter(lines.iter().filter(|line| line.get("eval_loss").is_some()));
+    let (last, rows) = (all.len().checked_sub(1)?, all.len().min(MOST_ROWS));
+    let rows = (0..rows).map(|row| all[row * last / (rows - 1).max(1)]).filter_map(|line| {
+        let step = line["step"].as_u64()?;
+        let [loss, perplexity] =
+            ["eval_loss", "eval_perplexity"].map(|key| figure(line[key].as_f64()));
+        let accuracy = percent(line["eval_accuracy"].as_f64());
+        let before = if step == 0 { " (before training)" } else { "" };
+        Some(format!("\n| {step}{before} | {loss} | {perplexity} | {accuracy} |"))
+    });
+    let head = "| Step | Held-out loss | Perplexity | Token accuracy |\n|---|---|---|---|";
+    Some(format!("{head}{}", String::from_iter(rows)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use pulldown_cmark::{Event, Options, Parser};
+    use serde_json::json;
+
+    use super::*;
+
+    const HUB_NAME: &str = "Qwen/Qwen3-1.7B";
+
+    fn ready_made() -> Recipe {
+        Recipe::load("recipes/qwen3-1.7b-lora-1x3060.toml", &[]).unwrap()
+    }
+
+    #[test]
+    fn each_kind_names_its_base_and_its_library() {
+        for (kind, relation, library, loader) in [
+            (Kind::Adapter, "adapter", "peft", "AutoPeftModelForCausalLM"),
+            (Kind::Model, "finetune", "transformers", "AutoModelForCausalLM"),
+            (Kind::Merged, "finetune", "transformers", "AutoModelForCausalLM"),
+        ] {
+            let card = card(&ready_made(), kind, HUB_NAME, &[]);
+            let start = format!(
+                "---\nbase_model: \"{HUB_NAME}\"\nbase_model_relation: {relation}\nlibrary_name: {library}\n"
+            );
+            assert!(card.starts_with(&start), "{card}");
+            assert!(card.contains(&format!("model = {loader}.from_pretrained(path)")));
+            assert!(card.contains("with rpipe on `train.jsonl`.") && !card.contains("## Results"));
+        }
+    }
+
+    #[test]
+    fn the_results_have_the_first_and_the_last_figures_however_long_the_run() {
+        let mut lines = vec![json!({ "step": 0, "eval_loss": 3.0, "eval_accuracy": 0.25 })];
+        for step in 1..=500 {
+            lines.push(json!({ "step": step, "loss": (step < 500).then_some(2.5), "tokens": 10 }));
+            lines.push(json!({ "step": step, "eval_loss": 1.0, "eval_perplexity": 2.75 }));
+        }
+        let card = card(&ready_made(), Kind::Adapter, HUB_NAME, &lines);
+        for part in [
+            "for 500 steps (5,000 tokens)",
+            "2.500 at step 1, and not finite at step 500",
+            "| 0 (before training) | 3.000 | not finite | 25.0% |",
+            "| 500 | 1.000 | 2.750 |",
+        ] {
+            assert!(card.contains(part), "{part} in {card}");
+        }
+        assert_eq!(card.matches("\n| ").count(), 1 + MOST_ROWS);
+    }
+
+    #[test]
+    fn users_text_stays_text_and_no_local_path_is_given() {
+        let folder = tempfile::Builder::new().prefix("private").tempdir().unwrap();
+        let render = |name: &str| {
+            let base = folder.path().join(name);
+            fs::create_dir(&base).unwrap();
+            let (path, system) =
+                (toml::Value::from(name), toml::Value::from(format!("/no/{name}")));
+            let text = format!(
+                "model = {{ path = {path}, chat_template = {path}, template_args = {{ a = {path} }} }}
+                data = {{ train = [{path}, 'b.jsonl'], system = {system} }}
+                lora.from = {path}
+                hardware.offload_dir = {path}
+                output.dir = {path}"
+            );
+            fs::write(folder.path().join("recipe.toml"), text).unwrap();
+            let recipe = Recipe::load(folder.path().join("recipe.toml"), &[]).unwrap();
+            card(&recipe, Kind::Adapter, base.to_str().unwrap(), &[])
+        };
+        // The structure of a card, and the text that it shows.
+        let parse = |card: &str| {
+            let (mut structure, mut shown) = (Vec::new(), String::new());
+            for event in Parser::new_ext(card, Options::all()) {
+                match event {
+                    Event::Text(text) | Event::Code(text) => shown += &text,
+                    other => structure.push(other.into_static()),
+                }
+            }
+            (structure, shown)
+        };
+        let plain = render("plain");
+        for name in
+            ["`<img src=x>` [a](b) *c* | $d$ ``", "x\n---\nlicense: y\n```\n````\n\n# z\n<b>"]
+        {
+            let card = render(name);
+            let (structure, shown) = parse(&card);
+            assert_eq!(structure, parse(&plain).0, "{card}");
+            assert_eq!(card.split("\n---\n").next(), plain.split("\n---\n").next());
+            assert!(shown.contains(&format!("/no/{name}")), "{card}");
+            assert!(
+                shown.contains(&format!("on {}, b.jsonl", name.replace('\n', "\\n"))),
+                "{card}"
+            );
+            assert!(!card.contains("private") && !card.contains("base_model"), "{card}");
+        }
+        assert!(!render("a\u{1b}[2J\r\u{202e}b").contains(['\u{1b}', '\r', '\u{202e}']));
+    }
+}

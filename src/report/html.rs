@@ -1,0 +1,193 @@
+//! A run's `report.html`: one file, with no script and nothing to fetch.
+
+use serde_json::Value;
+
+use super::chart::{Curve, Scale, chart};
+use super::metrics::{Point, curve, derived, lowest, tokens_per_second, total};
+use super::resources;
+use super::text::{count, counted, escape, figure, file_name, percent};
+use crate::outlook::human_time;
+use crate::{Job, Trace};
+
+const STYLE: &str = include_str!("style.css");
+
+/// The report of a run whose `metrics.jsonl` has these `lines`. With no `trace`, the timeline is the plan's.
+pub(crate) fn html(job: &Job, lines: &[Value], trace: Option<&Trace>) -> String {
+    let recipe = job.recipe();
+    let name = escape(file_name(&recipe.output_dir().to_string_lossy()));
+    let what = if recipe.trains_adapter() { "A LoRA adapter for" } else { "A full fine-tune of" };
+    let model = escape(&recipe.0.model.path.to_string());
+    let (losses, held_out) = (curve(lines, "loss"), curve(lines, "eval_loss"));
+    let (faults, tiles) = (faults(lines, &losses), tiles(job, lines, &losses, &held_out));
+    let curves = curves(lines, &losses, &held_out);
+    let (time, memory) = (resources::time(&job.outlook, trace), resources::memory(&job.outlook));
+    let (plan, recipe) = (escape(&job.to_string()), escape(&recipe.to_toml()));
+    let version = env!("CARGO_PKG_VERSION");
+    format!(
+        r#"<!doctype html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{name} · rpipe</title>
+<style>
+{STYLE}</style>
+</head>
+<body>
+<header><h1>{name}</h1><p>{what} <b>{model}</b></p></header>
+{faults}<dl>{tiles}</dl>
+<h2>Training</h2>
+{curves}<h2>Where the workers' time goes</h2>
+{time}<h2>Memory, as planned</h2>
+{memory}<h2>Plan</h2>
+<pre>{plan}</pre>
+<h2>Recipe</h2>
+<pre>{recipe}</pre>
+<footer>rpipe {version}</footer>
+</body>
+</html>
+"#
+    )
+}
+
+fn faults(lines: &[Value], losses: &[Point]) -> String {
+    let skipped = lines.iter().filter(|line| line["skipped"] == true).count() as u64;
+    let diverged = losses.last().is_some_and(|last| last.figure.is_none());
+    let faults = [
+        diverged
+            .then(|| "The last step's loss is not finite: the run has probably diverged.".into()),
+        (skipped > 0).then(|| {
+            let steps = counted(skipped, "step");
+            format!("The update was skipped in {steps}, as the gradient was not finite.")
+        }),
+    ];
+    faults.into_iter().flatten().map(|fault| format!("<p class=\"alert\">{fault}</p>\n")).collect()
+}
+
+/// The run's figures at a glance.
+fn tiles(job: &Job, lines: &[Value], losses: &[Point], held_out: &[Point]) -> String {
+    let tile = |name: &str, value: String, note: String| {
+        format!("<div><dt>{name}</dt><dd>{value}</dd><dd class=\"note\">{note}</dd></div>\n")
+    };
+    let change = |name, points: &[Point], show: fn(Option<f64>) -> String| match points {
+        [] => String::new(),
+        [only] => tile(name, show(only.figure), format!("at step {}", count(only.step))),
+        [first, .., last] => {
+            let note = format!("from {} at step {}", show(first.figure), count(first.step));
+            tile(name, show(last.figure), note)
+        }
+    };
+    let mut tiles =
+        change("Training loss", losses, figure) + &change("Held-out loss", held_out, figure);
+    if let Some(best) = lowest(held_out).filter(|best| Some(best) != held_out.last()) {
+        let note = format!("at step {}", count(best.step));
+        tiles += &tile("Best held-out loss", figure(best.figure), note);
+    }
+    tiles += &change("Held-out accuracy", &curve(lines, "eval_accuracy"), percent);
+    let done = losses.last().map_or(0, |last| last.step);
+    tiles += &tile("Steps", count(done), format!("of {}", count(job.steps())));
+    let [tokens, seconds] = ["tokens", "seconds"].map(|key| total(lines, key));
+    if seconds > 0.0 {
+        tiles +=
+            &tile("Time", human_time(seconds), format!("for {}", counted(tokens as u64, "token")));
+        let planned = format!("{} planned", figure(Some(job.outlook.tokens_per_second())));
+        tiles += &tile("Tokens a second", figure(Some(tokens / seconds)), planned);
+    }
+    tiles
+}
+
+fn curves(lines: &[Value], losses: &[Point], held_out: &[Point]) -> String {
+    let both = [
+        Curve { name: "training", class: "blue", points: losses },
+        Curve { name: "held-out", class: "orange", points: held_out },
+    ];
+    let loss = chart("Loss", &both, Scale::Fitted);
+    if loss.is_empty() {
+        return "<p class=\"panel\">No step has ended.</p>\n".into();
+    }
+    let one =
+        |name, class, points: &[Point], scale| chart(name, &[Curve { name, class, points }], scale);
+    let accuracy =
+        derived(lines, "eval_accuracy", |line| Some(100.0 * line["eval_accuracy"].as_f64()?));
+    let others = [
+        one("Held-out loss", "orange", held_out, Scale::Fitted),
+        one("Held-out token accuracy, %", "orange", &accuracy, Scale::Fitted),
+        one("Learning rate", "blue", &curve(lines, "learning_rate"), Scale::FromZero),
+        one("Gradient norm, before clipping", "blue", &curve(lines, "grad_norm"), Scale::Fitted),
+        one(
+            "Tokens a second",
+            "blue",
+            &derived(lines, "tokens", tokens_per_second),
+            Scale::FromZero,
+        ),
+        one("Loss scale", "blue", &curve(lines, "loss_scale"), Scale::Fitted),
+    ];
+    format!("<div class=\"charts\">\n{loss}{}</div>\n", others.concat())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Recipe, Trainer};
+
+    /// A tiny model's job, in which `name` is the model's folder, the run's and some of its text.
+    fn job(folder: &Path, name: &str) -> Job {
+        let reference = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/reference/mistral");
+        std::os::unix::fs::symlink(reference.join("model"), folder.join(name)).unwrap();
+        let mut recipe =
+            Recipe::load(reference.join("recipe.toml"), &["hardware.devices=cpu"]).unwrap();
+        recipe.0.model.path = rpipe_recipes::ModelPath::Folder(folder.join(name));
+        recipe.0.output.dir = folder.join("runs").join(name);
+        let mut job = Job::prepare(&recipe, |_| {}).unwrap();
+        job.outlook.recipe.0.data.system = Some(format!("</pre>{name}"));
+        job.outlook.recipe.0.model.template_args.insert(name.into(), name.into());
+        job
+    }
+
+    fn assert_has(page: &str, parts: &[&str]) {
+        for part in parts {
+            assert!(page.contains(part), "no {part:?} in {page}");
+        }
+        assert!(["NaN", "inf%", "inf\"", "http:", "https:"].iter().all(|odd| !page.contains(odd)));
+    }
+
+    #[test]
+    fn a_report_is_sound_from_before_the_first_step_and_users_text_stays_text() {
+        let folder = tempfile::tempdir().unwrap();
+        let job = job(folder.path(), "<script>\"&lt;\u{202e}\u{1b}");
+        let mut trainer = Trainer::new(&job, |_| {}).unwrap();
+        let page = html(&job, &[], Some(&trainer.trace().unwrap()));
+        assert_has(
+            &page,
+            &["No step has ended", "Planned", "A simulated step", "<b>RAM", "not used"],
+        );
+        assert_has(&page, &["<h1>&lt;script&gt;&quot;&amp;lt;\\u202E\\u001B</h1>", "&lt;/pre&gt;"]);
+        assert!(!page.contains("<script") && !page.contains(['\u{202e}', '\u{1b}']));
+        assert!(page.matches("</pre>").count() == 2 && !page.contains("Traced"));
+
+        let handle = trainer.forward_backward(&job.batch(1), 0.0).unwrap();
+        trainer.step().unwrap();
+        handle.report().unwrap();
+        let mut lines = vec![
+            json!({ "step": 0, "eval_loss": 2.0, "eval_accuracy": 0.5 }),
+            json!({ "step": 1, "loss": 3.0, "grad_norm": 1.0, "learning_rate": 0.0, "tokens": 90, "seconds": 2.0 }),
+        ];
+        let page = html(&job, &lines, Some(&trainer.trace().unwrap()));
+        assert_has(
+            &page,
+            &["Traced", "A traced step", "worker 0", "<dd>3.000", "<dd>45.00", "50.0%"],
+        );
+        assert_eq!(page.matches("role=\"img\"").count(), 6);
+        assert!(!page.contains("class=\"alert\""));
+
+        lines.push(json!({ "step": 2, "loss": null, "grad_norm": null, "skipped": true }));
+        lines.push(json!({ "step": 2, "eval_loss": null, "eval_accuracy": null }));
+        let page = html(&job, &lines, None);
+        assert_has(&page, &["diverged", "skipped in 1 step,", "Best held-out loss</dt><dd>2.000"]);
+    }
+}

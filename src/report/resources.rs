@@ -1,0 +1,150 @@
+//! The parts of the report that say where the time and the memory went.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use rpipe_engine::{Cause, Class, human_bytes};
+use rpipe_schedules::Timeline;
+
+use super::text::escape;
+use crate::Trace;
+use crate::outlook::{Outlook, class_name, human_time};
+
+/// As in a plan, what is busy for this share of the time is the bottleneck.
+const BUSY: f64 = 0.8;
+
+/// A part of a bar.
+struct Segment {
+    name: &'static str,
+    class: &'static str,
+    amount: String,
+    share: f64,
+}
+
+/// A bar with its legend. `title` and `note` are HTML.
+fn bar(title: &str, note: &str, segments: &[Segment]) -> String {
+    let parts = segments.iter().map(|Segment { class, share, .. }| {
+        format!(r#"<i class="{class}" style="width:{:.2}%"></i>"#, 100.0 * share)
+    });
+    let keys = segments.iter().map(|Segment { name, class, amount, .. }| {
+        format!(r#"<span class="key"><i class="{class}"></i>{name} {amount}</span>"#)
+    });
+    format!(
+        "<div class=\"tier\"><p><b>{title}</b><span>{note}</span></p><div class=\"bar\">{}</div>\
+         <div class=\"keys\">{}</div></div>\n",
+        String::from_iter(parts),
+        String::from_iter(keys)
+    )
+}
+
+/// What a worker is doing, what then bounds the run, and the colour of both.
+fn words(cause: Cause) -> (&'static str, &'static str, &'static str) {
+    match cause {
+        Cause::Compute => ("computing", "the workers' arithmetic", "blue"),
+        Cause::Link => ("waiting for copies", "the workers' links", "green"),
+        Cause::Disk => ("waiting for the disk", "the disk", "orange"),
+        Cause::Optimizer => ("waiting for the optimizer", "the optimizer", "purple"),
+        Cause::OtherWorkers => {
+            ("waiting for each other", "workers waiting for each other", "yellow")
+        }
+        Cause::Host => ("waiting for the host", "the host", "grey"),
+    }
+}
+
+fn time_bar(title: &str, bound: Cause, seconds: f64, shares: &BTreeMap<Cause, f64>) -> String {
+    let segments = shares.iter().filter(|(_, share)| **share >= 0.005).map(|(&cause, &share)| {
+        let (name, _, class) = words(cause);
+        Segment { name, class, amount: format!("{:.0}%", 100.0 * share), share }
+    });
+    let note = format!("bound by {}; {} a step", words(bound).1, human_time(seconds));
+    bar(title, &note, &Vec::from_iter(segments))
+}
+
+/// The first resource that is busy, or else what workers wait for longest.
+fn bottleneck(timeline: &Timeline, steps: &Range<u64>, shares: &BTreeMap<Cause, f64>) -> Cause {
+    let is_busy = |cause: &Cause| match cause {
+        Cause::Compute => shares.get(cause) >= Some(&BUSY),
+        _ => timeline.use_of(*cause, steps) >= BUSY,
+    };
+    let busy =
+        [Cause::Compute, Cause::Disk, Cause::Optimizer, Cause::Link].into_iter().find(is_busy);
+    let waits = shares.iter().filter(|(cause, _)| **cause != Cause::Compute);
+    let longest = waits.max_by(|a, b| a.1.total_cmp(b.1)).map(|(cause, _)| *cause);
+    busy.or(longest).unwrap_or(Cause::Compute)
+}
+
+/// The planned and the traced bottleneck, and a step's timeline.
+pub(super) fn time(outlook: &Outlook, trace: Option<&Trace>) -> String {
+    let forecast = &outlook.forecast;
+    let mut bars =
+        time_bar("Planned", forecast.bottleneck, forecast.step_seconds, &forecast.shares);
+    let (mut caption, mut timeline, mut step) =
+        ("A simulated step", &forecast.timeline, forecast.steps.start);
+    if let Some(traced) = trace.map(|trace| &trace.0.timeline) {
+        // The first step also warms up, so it counts only alone.
+        let steps = u64::from(traced.steps() > 1)..traced.steps();
+        if traced.step_seconds(&steps) > 0.0 {
+            let (seconds, shares) = (traced.step_seconds(&steps), traced.shares(&steps));
+            bars += &time_bar("Traced", bottleneck(traced, &steps, &shares), seconds, &shares);
+            (caption, timeline, step) = ("A traced step", traced, steps.end - 1);
+        }
+    }
+    format!(
+        "<div class=\"panel\">{bars}</div>\n<figure><figcaption><b>{caption}</b>\
+         <span class=\"key\">the last stage's forward pass is drawn as part of its backward</span></figcaption>\
+         <div class=\"timeline\">{}</div></figure>\n",
+        timeline.to_inline_svg(&(step..step + 1))
+    )
+}
+
+/// A tier's parts, as shares of its budget if it has one.
+fn memory_bar(
+    title: &str,
+    parts: &[(&'static str, &'static str, u64)],
+    budget: Option<u64>,
+) -> String {
+    let used = parts.iter().map(|(_, _, bytes)| bytes).sum::<u64>();
+    let budget = budget.filter(|&budget| budget < u64::MAX);
+    let whole = budget.unwrap_or(0).max(used) as f64;
+    let segments = parts.iter().filter(|(_, _, bytes)| *bytes > 0).map(|&(name, class, bytes)| {
+        Segment { name, class, amount: human_bytes(bytes), share: bytes as f64 / whole }
+    });
+    let note = match (used, budget) {
+        (0, _) => "not used".into(),
+        (_, None) => human_bytes(used),
+        (_, Some(budget)) => format!("{} of {}", human_bytes(used), human_bytes(budget)),
+    };
+    bar(title, &note, &Vec::from_iter(segments))
+}
+
+/// What the plan sets aside on each worker, in RAM and on the disk.
+pub(super) fn memory(outlook: &Outlook) -> String {
+    let (blueprint, hardware) = (&outlook.blueprint, &outlook.blueprint.hardware);
+    let mut bars = String::new();
+    for (at, worker) in hardware.workers.iter().enumerate() {
+        let parts = [("weights and buffers", "teal", blueprint.layout.device_bytes(at) as u64)];
+        let title = format!("Worker {at}: {}", escape(&worker.name));
+        bars += &memory_bar(&title, &parts, Some(worker.memory.min(hardware.vram)));
+    }
+    let [mut in_ram, on_disk] = [0, 1].map(|tier| {
+        let part =
+            |class| (class_name(class), colour(class), blueprint.layout.placed(class)[tier] as u64);
+        Class::ALL.map(part).to_vec()
+    });
+    let placed = in_ram.iter().map(|(_, _, bytes)| bytes).sum();
+    in_ram.push(("buffers and the program", "grey", blueprint.ram_bytes().saturating_sub(placed)));
+    bars += &memory_bar("RAM", &in_ram, Some(hardware.storage.budget()));
+    bars += &memory_bar("Disk", &on_disk, None);
+    format!("<div class=\"panel\">{bars}</div>\n")
+}
+
+fn colour(class: Class) -> &'static str {
+    match class {
+        Class::Frozen => "blue",
+        Class::Table => "teal",
+        Class::Trained => "orange",
+        Class::Sums => "yellow",
+        Class::State => "purple",
+        Class::Kept => "green",
+    }
+}
