@@ -4,6 +4,7 @@ mod counts;
 mod cuda;
 mod doctor;
 mod full;
+mod init;
 mod library;
 mod machines;
 mod parity;

@@ -1,8 +1,10 @@
 //! The `rpipe` command.
 
+mod completions;
 mod doctor;
 mod failure;
 mod finetune;
+mod init;
 mod plan;
 mod progress;
 mod run_folder;
@@ -28,6 +30,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a commented recipe.toml here; with no flags, an example that is ready to run
+    Init(init::Arguments),
     /// Train a LoRA adapter or a whole model, as a recipe describes
     Finetune {
         #[command(flatten)]
@@ -82,6 +86,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a script that completes rpipe's commands and flags in a shell
+    Completions(completions::Arguments),
 }
 
 #[derive(Args)]
@@ -108,6 +114,8 @@ enum Format {
 fn run(command: Command) -> Result<()> {
     let format = |json| if json { Format::Json } else { Format::Text };
     match command {
+        Command::Init(arguments) => init::run(&arguments),
+        Command::Completions(arguments) => completions::run(&arguments),
         Command::Finetune { recipe, overwrite } => finetune::run(
             &recipe.load()?,
             if overwrite { EarlierRun::Replace } else { EarlierRun::Refuse },

@@ -1,0 +1,28 @@
+//! `rpipe completions`: a script with which a shell completes commands and flags.
+
+use clap::{Args, CommandFactory};
+use clap_complete::Shell;
+
+use crate::failure::{Result, answer};
+
+#[derive(Args)]
+#[command(after_help = "To install it:
+  bash  echo 'eval \"$(rpipe completions bash)\"' >> ~/.bashrc
+  zsh   echo 'eval \"$(rpipe completions zsh)\"' >> ~/.zshrc
+  fish  rpipe completions fish > ~/.config/fish/completions/rpipe.fish")]
+pub struct Arguments {
+    /// The shell
+    shell: Shell,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    // Not straight to stdout, as the generator panics if nobody is reading that any more.
+    let mut script = Vec::new();
+    clap_complete::generate(
+        arguments.shell,
+        &mut crate::Arguments::command(),
+        "rpipe",
+        &mut script,
+    );
+    answer(String::from_utf8_lossy(&script).trim_end())
+}
