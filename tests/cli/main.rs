@@ -10,6 +10,7 @@ mod machines;
 mod parity;
 mod plan;
 mod precisions;
+mod ready_made;
 mod refusals;
 mod run_folder;
 mod simulate;
