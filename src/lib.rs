@@ -35,6 +35,7 @@ mod plan;
 mod recipe;
 mod room;
 mod run;
+mod report;
 mod save;
 mod site;
 mod subject;

@@ -1,9 +1,11 @@
 //! The `rpipe` command.
 
 mod data;
+mod completions;
 mod doctor;
 mod failure;
 mod finetune;
+mod init;
 mod plan;
 mod progress;
 mod signals;
@@ -28,6 +30,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Write a commented recipe.toml here; with no flags, an example that is ready to run
+    Init(init::Arguments),
     /// Train a LoRA adapter or a whole model, as a recipe describes
     Finetune {
         #[command(flatten)]
@@ -93,6 +97,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Print a script that completes rpipe's commands and flags in a shell
+    Completions(completions::Arguments),
 }
 
 #[derive(Args)]
@@ -127,6 +133,8 @@ fn run(command: Command) -> Result<ExitCode> {
             };
             return finetune::run(&recipe.load()?, earlier);
         }
+        Command::Init(arguments) => init::run(&arguments),
+        Command::Completions(arguments) => completions::run(&arguments),
         Command::Plan { recipe, machine, svg, json } => {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
