@@ -25,7 +25,9 @@
 mod budgets;
 mod error;
 mod event;
+mod generate;
 mod job;
+mod merge;
 mod outlook;
 mod plan;
 mod recipe;
@@ -33,12 +35,15 @@ mod save;
 mod site;
 mod subject;
 mod trace;
+mod trained;
 mod trainer;
 mod workers;
 
 pub use error::{Error, ErrorKind};
 pub use event::Event;
+pub use generate::{GenerateOptions, Generation, generate};
 pub use job::Job;
+pub use merge::{MergeOptions, merge};
 pub use plan::Plan;
 pub use recipe::Recipe;
 pub use trace::Trace;

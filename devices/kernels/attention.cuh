@@ -6,7 +6,8 @@ struct Attention {
     View<float> lse;
     View<u32> bounds;
     int tokens;
-    int window;       // at most `tokens`, which stands for none
+    int past;         // keys before the first query: none in a backward pass
+    int window;       // at most `past + tokens`, which stands for none
     int group_heads;  // query heads to one key and value head
     float scale;
 };
@@ -25,7 +26,8 @@ struct Span {
 // The keys that a query sees. A row past the last token stands in for it, and is never stored.
 DEVICE Span keys_of(const Attention& a, int query) {
     query = min(query, a.tokens - 1);
-    return {max((int)load(a.bounds.at(query, 0)), query + 1 - a.window), query};
+    const int own = a.past + query;
+    return {max((int)load(a.bounds.at(query, 0)), own + 1 - a.window), own};
 }
 
 // The queries that see a key.

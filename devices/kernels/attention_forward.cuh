@@ -10,9 +10,9 @@ DEVICE void attend(const Attention& a) {
 
     const int head = blockIdx.x, kv_head = head / a.group_heads, first = first_query_of_block();
     const Mask mask(first, [&](int query) { return keys_of(a, query); });
-    const int first_key = mask.of_block.first / STEP * STEP;
+    const int first_key = mask.of_block.first / STEP * STEP, all_keys = a.past + a.tokens;
     own.fetch(a.q, head, first, a.tokens);
-    keys.fetch(a.k, kv_head, first_key, a.tokens);
+    keys.fetch(a.k, kv_head, first_key, all_keys);
     await_copies();
     barrier();
     const HeldRows<DIM> queries(own);
@@ -24,13 +24,13 @@ DEVICE void attend(const Attention& a) {
     // The values load during the product with the keys, and the next keys during that with the
     // values: the copies overlap the arithmetic with no second buffer.
     for (int key = first_key; key <= mask.of_block.last; key += STEP) {
-        values.fetch(a.v, kv_head, key, a.tokens);
+        values.fetch(a.v, kv_head, key, all_keys);
         const bool in_sight = mask.of_warp.meets(key, STEP);
         Sums<STEP> weights;
         if (in_sight) weights = dot_rows(queries, keys);
         await_copies();
         barrier();
-        if (key + STEP <= mask.of_block.last) keys.fetch(a.k, kv_head, key + STEP, a.tokens);
+        if (key + STEP <= mask.of_block.last) keys.fetch(a.k, kv_head, key + STEP, all_keys);
 
         if (in_sight) {
             mask.apply(weights, key);

@@ -191,6 +191,9 @@ impl Matrix {
 ///
 /// Token `i` sees the tokens `j` with `max(start[i], i + 1 − window) ≤ j ≤ i`. Query head `h` uses
 /// key and value head `h / (heads / kv_heads)`.
+///
+/// Going forward, the first example may have `past` earlier tokens, with keys and values but no
+/// queries: a cache. Tokens are numbered by the rows of `k`, so row `r` of `q` is token `past + r`.
 #[derive(Clone, Copy, Debug)]
 pub struct Attention {
     /// `[tokens, heads · head_dim]`.
@@ -199,9 +202,9 @@ pub struct Attention {
     pub lse: Matrix,
     /// `[tokens, heads · head_dim]`.
     pub q: Matrix,
-    /// `[tokens, kv_heads · head_dim]`.
+    /// `[past + tokens, kv_heads · head_dim]`.
     pub k: Matrix,
-    /// `[tokens, kv_heads · head_dim]`.
+    /// `[past + tokens, kv_heads · head_dim]`.
     pub v: Matrix,
     /// u32 `[tokens, 2]`: the start and the end (exclusive) of each token's example.
     pub bounds: Matrix,

@@ -41,7 +41,7 @@ impl Op {
             float(a.q)
                 && divides(a.head_dim, a.k.cols)
                 && divides(a.k.cols, a.q.cols)
-                && is(a.k, a.q.rows, a.k.cols, a.q.dtype)
+                && is(a.k, a.k.rows.max(a.q.rows), a.k.cols, a.q.dtype)
                 && like(a.v, a.k)
                 && like(a.out, a.q)
                 && is(a.lse, a.q.cols / a.head_dim, a.q.rows, DType::F32)
@@ -135,6 +135,7 @@ impl Op {
             Self::Attention(forward) => attention(forward),
             Self::AttentionBackward { forward, d_out, dq, dk, dv, delta } => {
                 attention(forward)
+                    && forward.k.rows == forward.q.rows
                     && like(d_out, forward.q)
                     && like(dq, forward.q)
                     && like(dk, forward.k)

@@ -14,12 +14,13 @@ const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Settings that rpipe reads, or that change nothing once the adapter's tensors exist. Any other
 /// that is switched on selects a variant of LoRA with other maths.
-const UNDERSTOOD: [&str; 16] = [
+const UNDERSTOOD: [&str; 17] = [
     "r",
     "lora_alpha",
     "lora_dropout",
     "target_modules",
     "exclude_modules",
+    "modules_to_save",
     "layers_pattern",
     "layers_to_transform",
     "auto_mapping",

@@ -35,7 +35,7 @@ pub(crate) struct Stored {
     pub file: usize,
     pub bytes: Range<usize>,
     pub dtype: Dtype,
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
 }
 
 impl Checkpoint {

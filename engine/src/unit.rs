@@ -24,6 +24,26 @@ pub(crate) trait Unit: Send + Sync {
     /// Adds to the weights' gradients. Unless all is frozen [`Below`], it also turns `dx` from the
     /// output's gradient to the input's.
     fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()>;
+
+    /// How many values of each token it keeps while text is generated.
+    fn cache_width(&self) -> usize {
+        0
+    }
+
+    /// [`Unit::forward`] for the output alone, on the newest tokens of a text. The last unit is given
+    /// one token, and writes its logits.
+    fn decode(&self, ops: &mut Ops, room: &mut Room, x: Matrix, _: Decoding) -> Result<()> {
+        self.forward(ops, room, x)
+    }
+}
+
+/// What a unit has besides its input, while text is generated.
+#[derive(Clone, Copy)]
+pub(crate) struct Decoding {
+    /// `[all tokens so far, cache width]`. The unit fills the rows of the newest.
+    pub cache: Matrix,
+    /// f32 `[1, vocabulary]`.
+    pub logits: Matrix,
 }
 
 /// [`Unit::forward`] or [`Unit::backward`].

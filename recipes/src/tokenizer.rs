@@ -42,7 +42,7 @@ pub(crate) struct Encoded {
 }
 
 pub(crate) struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub inner: tokenizers::Tokenizer,
     /// `bos_token`, `eos_token` and the like, which templates read as variables.
     pub named: BTreeMap<String, String>,
     /// The spellings of the control tokens, by id.
@@ -54,6 +54,11 @@ pub(crate) struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(folder: &Path) -> Result<Self> {
+        Self::load_for(folder, folder)
+    }
+
+    /// The tokenizer in `folder`, for the model whose `config.json` is in `model_folder`.
+    pub fn load_for(folder: &Path, model_folder: &Path) -> Result<Self> {
         let path = folder.join(MAIN);
         let help = "rows of text need the model's tokenizer.json, which transformers' \
                     save_pretrained writes; rows of input_ids need none";
@@ -62,7 +67,7 @@ impl Tokenizer {
         inner.with_padding(None).with_truncation(None).map_err(broken)?;
 
         let config = read_object(folder, CONFIG)?;
-        let model_config = read_object(folder, "config.json")?;
+        let model_config = read_object(model_folder, "config.json")?;
         follow_class(&mut inner, &config, &model_config).map_err(broken)?;
 
         let probe = inner.encode("a", true).map_err(broken)?;

@@ -2,10 +2,13 @@
 
 mod counts;
 mod cuda;
+mod decoding;
 mod doctor;
 mod full;
+mod generate;
 mod library;
 mod machines;
+mod merge;
 mod parity;
 mod plan;
 mod precisions;

@@ -86,8 +86,13 @@ pub(super) fn all(precision: Precision) -> Vec<Case> {
         for (layout, rows) in
             [(Layout::Padded, packed), (Layout::Dense, windowed), (Layout::Dense, short)]
         {
-            case!(layout, attention(rows, head_dim));
+            case!(layout, attention(rows, head_dim, 0));
             add(layout, Box::new(move |scene| attention_backward(scene, rows, head_dim)));
+        }
+        // After cached keys: one token, a window that starts among them, and more examples.
+        let one = Rows { lengths: &[131], ..short };
+        for (rows, past) in [(one, 130), (windowed, 70), (Rows { window: None, ..windowed }, 3)] {
+            case!(Layout::Padded, attention(rows, head_dim, past));
         }
     }
     cases
@@ -305,19 +310,21 @@ struct Rows {
     kv_heads: usize,
 }
 
-fn attention_operands(scene: &mut Scene, rows: Rows, head_dim: usize) -> Attention {
+/// The first `past` tokens have no queries.
+fn attention_operands(scene: &mut Scene, rows: Rows, head_dim: usize, past: usize) -> Attention {
     let mut bounds = Vec::new();
     for &length in rows.lengths {
         let start = bounds.len();
         bounds.resize(start + length, [start, start + length]);
     }
+    bounds.drain(..past);
     let (tokens, width, kv_width) = (bounds.len(), rows.heads * head_dim, rows.kv_heads * head_dim);
     Attention {
         out: scene.blank(tokens, width, scene.dtype),
         lse: scene.blank(rows.heads, tokens, DType::F32),
         q: scene.random(tokens, width, 2.0),
-        k: scene.random(tokens, kv_width, 2.0),
-        v: scene.random(tokens, kv_width, 1.0),
+        k: scene.random(past + tokens, kv_width, 2.0),
+        v: scene.random(past + tokens, kv_width, 1.0),
         bounds: scene.table((tokens, 2), DType::U32, |row, col| bounds[row][col] as f32),
         head_dim,
         window: rows.window,
@@ -332,15 +339,15 @@ fn attention_output(scene: &mut Scene, matrix: Matrix) -> Matrix {
     }
 }
 
-fn attention(scene: &mut Scene, rows: Rows, head_dim: usize) -> Op {
-    let forward = attention_operands(scene, rows, head_dim);
+fn attention(scene: &mut Scene, rows: Rows, head_dim: usize, past: usize) -> Op {
+    let forward = attention_operands(scene, rows, head_dim, past);
     attention_output(scene, forward.out);
     attention_output(scene, forward.lse);
     Op::Attention(forward)
 }
 
 fn attention_backward(scene: &mut Scene, rows: Rows, head_dim: usize) -> Vec<Op> {
-    let forward = attention_operands(scene, rows, head_dim);
+    let forward = attention_operands(scene, rows, head_dim, 0);
     let Attention { out, lse, q, k, v, .. } = forward;
     let delta = scene.blank(lse.rows, lse.cols, DType::F32);
     for matrix in [out, lse, delta] {

@@ -61,6 +61,7 @@ pub(super) struct AttentionArgs {
     pub lse: View,
     pub bounds: View,
     pub tokens: i32,
+    pub past: i32,
     pub window: i32,
     pub group_heads: i32,
     pub scale: f32,

@@ -25,6 +25,8 @@ const STRIP: usize = 16;
 const ROPE_HEADS: usize = 4;
 /// Tokens that an attention block owns: `BLOCK_ROWS` in `tiles.cuh`.
 const BLOCK_ROWS: usize = 64;
+/// Attention counts tokens in 32 bits, and adds a window to them.
+const MOST_KEYS: usize = 1 << 29;
 /// Codes along each side of a block's tile: `SIDE` in `code_tiles.cuh`.
 const CODE_TILE: usize = 128;
 // These too have twins in the kernels. The stand-in refuses a block of another size.
@@ -234,13 +236,16 @@ impl<'a> Launcher<'a> {
                 "attention on CUDA needs heads of 64 or 128 on 16-byte borders: {forward:?}"
             )));
         }
-        // `launch` refuses a grid of more than 65,535 tiles, so the casts that matter are exact.
+        if k.rows > MOST_KEYS {
+            return Err(Error::Fault(format!("attention on CUDA cannot take {} keys", k.rows)));
+        }
         let args = AttentionArgs {
             out_q_k_v: [out, q, k, v].map(view),
             lse: view(lse),
             bounds: view(bounds),
             tokens: q.rows as i32,
-            window: window.map_or(q.rows, |window| window.min(q.rows)) as i32,
+            past: (k.rows - q.rows) as i32,
+            window: window.map_or(k.rows, |window| window.min(k.rows)) as i32,
             group_heads: (q.cols / k.cols) as i32,
             scale: 1.0 / (head_dim as f32).sqrt(),
         };

@@ -77,3 +77,29 @@ fn attention_is_right_with_more_keys_than_a_thread_holds() {
     let [alone, shared] = [1, 3].map(|threads| attention(threads, [1, 1, 512], 330, None));
     assert!(alone == shared);
 }
+
+#[test]
+fn queries_after_cached_keys_give_their_rows_of_the_whole() {
+    let mut bench = Bench::new(2);
+    let (tokens, examples) = (240, [0..230, 230..240]);
+    let bounds = examples.iter().flat_map(|e| [e.start as f32, e.end as f32].repeat(e.len()));
+    let bounds = bench.filled(2, DType::U32, &bounds.collect::<Vec<_>>()).matrix;
+    let [q, k, v] = [60, 20, 20].map(|cols| bench.random(tokens, cols, DType::F32).matrix);
+    for window in [None, Some(1), Some(50)] {
+        let mut after = |past: usize| {
+            let (result, lse) = (bench.nan(tokens - past, 60), bench.nan(6, tokens - past).matrix);
+            let ([q, bounds], out) =
+                ([q, bounds].map(|m| m.row_range(past..tokens)), result.matrix);
+            let forward = Attention { out, lse, q, k, v, bounds, head_dim: 10, window };
+            bench.run(Op::Attention(forward));
+            let back = Op::AttentionBackward { forward, d_out: q, dq: q, dk: k, dv: v, delta: lse };
+            assert!(past == 0 || bench.stream.run(back).is_err(), "a cache has no gradient");
+            bench.read(&result)
+        };
+        let whole: Vec<_> = after(0).into_iter().map(f64::from).collect();
+        for past in [1, 97, 229] {
+            let what = format!("{past} cached, window {window:?}");
+            assert_close(&what, &after(past), &whole[past * 60..], 1e-6);
+        }
+    }
+}

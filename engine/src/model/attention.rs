@@ -7,7 +7,7 @@ use rpipe_devices::{DType, Matrix, Op, Precision, Region, Turn};
 
 use super::linear::{Linear, LinearBuffers, Modules};
 use super::norm::Norm;
-use crate::unit::{Below, Flops, Goal, Ops, Room, Unit, UnitWeights};
+use crate::unit::{Below, Decoding, Flops, Goal, Ops, Room, Unit, UnitWeights};
 use crate::{Method, ModelConfig, Result};
 
 pub(super) struct Attention {
@@ -104,6 +104,16 @@ impl Attention {
         }
     }
 
+    /// Fills `qkv` and `rotated`.
+    fn project(&self, ops: &mut Ops, b: &Buffers, x: Matrix) -> Result<()> {
+        self.norm.forward(ops, b.normed, x)?;
+        self.qkv.forward(ops, b.first, b.qkv, Set, b.normed)?;
+        for (norm, cols) in &self.head_norms {
+            norm.forward(ops, b.rotated.col_range(cols.clone()), b.qkv.col_range(cols.clone()))?;
+        }
+        ops.run(Op::Rope { x: b.rotated, angles: ops.batch.angles, turn: Turn::Forward })
+    }
+
     /// Queries and keys from `rotated`, and values from `qkv`.
     fn split(&self, rotated: Matrix, qkv: Matrix) -> [Matrix; 3] {
         let [q, k, v] = self.columns.clone();
@@ -148,12 +158,7 @@ impl Unit for Attention {
         if ops.goal != Goal::Output {
             ops.run(Op::Copy { out: b.input, x })?;
         }
-        self.norm.forward(ops, b.normed, x)?;
-        self.qkv.forward(ops, b.first, b.qkv, Set, b.normed)?;
-        for (norm, cols) in &self.head_norms {
-            norm.forward(ops, b.rotated.col_range(cols.clone()), b.qkv.col_range(cols.clone()))?;
-        }
-        ops.run(Op::Rope { x: b.rotated, angles: ops.batch.angles, turn: Turn::Forward })?;
+        self.project(ops, &b, x)?;
         if !ops.has_memo {
             ops.run(Op::Attention(self.operands(ops, &b)))?;
         }
@@ -188,5 +193,21 @@ impl Unit for Attention {
         }
         self.qkv.backward(ops, b.first, input.then_some(b.d_normed), b.d_qkv, b.normed)?;
         if input { self.norm.backward(ops, b.norm, dx, Add, b.d_normed, b.input) } else { Ok(()) }
+    }
+
+    fn cache_width(&self) -> usize {
+        self.columns[1].len() + self.columns[2].len()
+    }
+
+    fn decode(&self, ops: &mut Ops, room: &mut Room, x: Matrix, text: Decoding) -> Result<()> {
+        let (b, cache, width) = (self.buffers(room), text.cache, self.columns[1].len());
+        self.project(ops, &b, x)?;
+        let newest = self.operands(ops, &b);
+        let [k, v] = [0..width, width..2 * width].map(|cols| cache.col_range(cols));
+        for (all, new) in [(k, newest.k), (v, newest.v)] {
+            ops.run(Op::Copy { out: all.row_range(all.rows() - new.rows()..all.rows()), x: new })?;
+        }
+        ops.run(Op::Attention(rpipe_devices::Attention { k, v, ..newest }))?;
+        self.output.forward(ops, b.second, x, Add, b.attended)
     }
 }

@@ -5,7 +5,7 @@ use rpipe_devices::{Matrix, Op, Region};
 
 use super::norm::Norm;
 use crate::tensors::Place;
-use crate::unit::{Flops, Ops, Room, Unit, UnitWeights};
+use crate::unit::{Decoding, Flops, Ops, Room, Unit, UnitWeights};
 use crate::{Method, ModelConfig, Result};
 
 /// Targets whose logits exist at once: enough that reading the head's weights is a small cost.
@@ -92,5 +92,11 @@ impl Unit for Head {
         self.norm.backward(ops, b.norm, b.spare, Set, b.d_normed, b.picked)?;
         ops.run(Op::Zero { out: dx })?;
         ops.run(Op::Scatter { out: dx, x: b.spare, rows: ops.batch.target_rows })
+    }
+
+    fn decode(&self, ops: &mut Ops, room: &mut Room, x: Matrix, text: Decoding) -> Result<()> {
+        let normed = self.buffers(room).spare;
+        self.norm.forward(ops, normed, x)?;
+        ops.product(text.logits, Set, 1.0, normed, ops.weight(self.weight).t())
     }
 }

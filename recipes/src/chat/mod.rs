@@ -8,4 +8,4 @@ mod template;
 
 pub(crate) use messages::{Chat, Message, tools};
 pub(crate) use targets::{Format, Loss};
-pub(crate) use template::{Sources, TEMPLATE_FILES};
+pub(crate) use template::{Ending, Sources, TEMPLATE_FILES, Template, variable};

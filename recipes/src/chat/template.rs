@@ -64,7 +64,7 @@ impl Sources {
 
 /// How a rendered chat ends.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ending {
+pub(crate) enum Ending {
     /// With its last message.
     Closed,
     /// With the prompt for the assistant's next turn.
@@ -72,7 +72,7 @@ pub(super) enum Ending {
 }
 
 /// A compiled template, with the variables that are the same for every row.
-pub(super) struct Template {
+pub(crate) struct Template {
     env: Environment<'static>,
     /// The tools of rows that bring none.
     tools: Value,
@@ -117,7 +117,7 @@ impl Template {
 }
 
 /// A message as the template sees it, with `content` in place of its own.
-pub(super) fn variable(message: &Message, content: &str) -> Value {
+pub(crate) fn variable(message: &Message, content: &str) -> Value {
     let own = [("role", Value::from(&message.role)), ("content", Value::from(content))];
     let extra = message.extra.iter().map(|(key, value)| (key.as_str(), python::from_json(value)));
     Value::from_pairs(own.into_iter().chain(extra))

@@ -246,7 +246,7 @@ fn is_plain(part: &str) -> bool {
 }
 
 /// Whether `name` has the form `owner/name`.
-pub(crate) fn is_name(name: &str) -> bool {
+pub fn is_name(name: &str) -> bool {
     name.split_once('/').is_some_and(|(owner, model)| is_plain(owner) && is_plain(model))
 }
 

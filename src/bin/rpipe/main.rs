@@ -3,6 +3,8 @@
 mod doctor;
 mod failure;
 mod finetune;
+mod generate;
+mod merge;
 mod plan;
 mod progress;
 mod run_folder;
@@ -50,6 +52,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Answer a prompt with a run's result, or with any model
+    Generate(generate::Arguments),
+    /// Add a run's adapter to its base model, and save that as a Hugging Face folder
+    Merge(merge::Arguments),
     /// Show a schedule's makespan and idle share, on given layer times
     Simulate {
         /// A TOML file of layer times
@@ -115,6 +121,8 @@ fn run(command: Command) -> Result<()> {
         Command::Plan { recipe, machine, svg, json } => {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
+        Command::Generate(arguments) => generate::run(arguments),
+        Command::Merge(arguments) => merge::run(arguments),
         Command::Simulate { costs, schedule, update, svg, json } => {
             simulate::run(&costs, schedule, update, svg.as_deref(), format(json))
         }

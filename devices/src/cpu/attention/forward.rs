@@ -42,7 +42,7 @@ fn attend(held: &mut Keys, queries: Range<usize>, [plain, q, out, scores]: [&mut
     out.fill(0.0);
     // Finite, so that a query that sees none of a tile's keys gives them no weight.
     let (mut largest, mut total) = ([f32::MIN; QUERIES], [0.0; QUERIES]);
-    for keys in head.key_blocks(&queries, &(0..head.tokens)) {
+    for keys in head.key_blocks(&queries, &(0..head.past + head.tokens)) {
         let [k, v] = held.get(&keys);
         products.run(scores, Set, scale, k, q);
         head.mask(&queries, &keys, scores);

@@ -55,6 +55,8 @@ struct Head<'a> {
     problem: &'a Problem<'a>,
     first_token: usize,
     tokens: usize,
+    /// Its keys that come before its first query.
+    past: usize,
     index: usize,
 }
 
@@ -67,13 +69,17 @@ impl Problem<'_> {
         Self { out, lse, q, k, v, dim, padded, group, window, scale }
     }
 
+    fn past(&self) -> usize {
+        self.k.rows - self.q.rows
+    }
+
     fn heads(&self, bounds: View) -> Vec<Head<'_>> {
         let (mut heads, mut start) = (Vec::new(), 0);
         while start < self.q.rows {
-            let end = bounds.index(start, 1);
+            let end = bounds.index(start, 1).saturating_sub(self.past());
             assert!(start < end && end <= self.q.rows, "an example's bounds are outside its batch");
-            let head =
-                |index| Head { problem: self, first_token: start, tokens: end - start, index };
+            let (tokens, past) = (end - start, if start == 0 { self.past() } else { 0 });
+            let head = |index| Head { problem: self, first_token: start, tokens, past, index };
             heads.extend((0..self.k.cols / self.dim).map(head));
             start = end;
         }
@@ -98,7 +104,7 @@ impl Head<'_> {
     /// The keys that `query` sees.
     #[inline(always)]
     fn seen(self, query: usize) -> Range<usize> {
-        let end = query / self.problem.group + 1;
+        let end = self.past + query / self.problem.group + 1;
         end.saturating_sub(self.problem.window)..end
     }
 
@@ -171,7 +177,8 @@ impl Head<'_> {
     fn mask(self, queries: &Range<usize>, keys: &Range<usize>, scores: &mut [f32]) {
         let seen_by_all = self.seen(queries.end - 1).start..self.seen(queries.start).end;
         let Problem { group, window, .. } = *self.problem;
-        let column = |token: usize| {
+        let column = |key: usize| {
+            let token = key.saturating_sub(self.past);
             token.saturating_mul(group).clamp(queries.start, queries.end) - queries.start
         };
         for (key, scores) in keys.clone().zip(rows(scores, keys.len())) {
@@ -211,9 +218,10 @@ impl<'a> Keys<'a> {
         let &Problem { k, v, dim, padded, .. } = head.problem;
         if keys.start < self.held.start || keys.end > self.held.end {
             self.held = keys.start..self.end.min(keys.start + self.rows.len() / stride);
+            let first = head.first_token + head.problem.past() - head.past;
             for (key, row) in self.held.clone().zip(self.rows.chunks_exact_mut(stride)) {
-                k.load(head.first_token + key, head.index * dim, &mut row[..dim]);
-                v.load(head.first_token + key, head.index * dim, &mut row[padded..][..dim]);
+                k.load(first + key, head.index * dim, &mut row[..dim]);
+                v.load(first + key, head.index * dim, &mut row[padded..][..dim]);
             }
         }
         let rows = &mut self.rows[(keys.start - self.held.start) * stride..];

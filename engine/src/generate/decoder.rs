@@ -1,0 +1,207 @@
+//! The model's units run over one growing text, whose keys and values stay on the device.
+
+use std::sync::Arc;
+
+use rpipe_devices::{
+    ALIGN, Carver, DType, Device, HostArena, HostBuffer, Matrix, Region, Stream, StreamRole,
+};
+
+use super::homes::{Budgets, Homes, Places};
+use crate::batch::{BatchView, MicroBatch};
+use crate::model::EMBEDDING;
+use crate::source::Piece;
+use crate::unit::{Decoding, Goal, Ops, Room};
+use crate::{Error, Model, Notice, Result, Tuned};
+
+/// The most tokens that pass through the units at once. It is fixed, so no budget changes a result.
+const CHUNK: usize = 256;
+
+/// A model on a device, and a text that it has read.
+pub struct Decoder {
+    // First, so that its work ends before the buffers that it copies are gone.
+    stream: Box<dyn Stream>,
+    homes: Homes,
+    buffers: Buffers,
+    /// The host's side of `x`, `angles`, `bounds` and `logits`.
+    host: [HostBuffer; 4],
+    /// A row of `head_dim` for each position.
+    angles: Vec<f32>,
+    /// The tokens read so far, and the most that there is room for.
+    length: usize,
+    capacity: usize,
+    notice: Option<Notice>,
+}
+
+/// All that the device holds but weights.
+struct Buffers {
+    x: Region,
+    angles: Region,
+    bounds: Region,
+    logits: Region,
+    saved: Region,
+    scratch: Region,
+    /// For each unit.
+    caches: Vec<Matrix>,
+}
+
+impl Buffers {
+    fn carve(carver: &mut Carver, model: &Model, capacity: usize) -> Self {
+        let (config, dtype, chunk) = (model.config(), model.dtype(), capacity.min(CHUNK));
+        let rooms = model.units.iter().enumerate().map(|(index, unit)| {
+            Room::measure(
+                unit.as_ref(),
+                if index + 1 == model.units.len() { 1 } else { chunk },
+                dtype,
+            )
+        });
+        let [saved, scratch] = rooms
+            .fold([0; 2], |most, [saved, _, scratch]| [most[0].max(saved), most[1].max(scratch)]);
+        let widths = model.units.iter().map(|unit| unit.cache_width());
+        Self {
+            x: carver.region(chunk * config.hidden * dtype.size()),
+            angles: carver.region(chunk * config.head_dim * size_of::<f32>()),
+            bounds: carver.region(chunk * size_of::<[u32; 2]>()),
+            logits: carver.region(config.vocabulary * size_of::<f32>()),
+            saved: carver.region(saved),
+            scratch: carver.region(scratch),
+            caches: widths.map(|width| carver.matrix(capacity, width, dtype)).collect(),
+        }
+    }
+}
+
+impl Decoder {
+    /// Refuses budgets in which `model` could not read `capacity` tokens, however slowly.
+    pub fn check(model: &Model, budgets: Budgets, capacity: usize) -> Result<()> {
+        Self::plan(model, budgets, capacity).map(drop)
+    }
+
+    /// Where the weights go, and the bytes to take on the device.
+    fn plan(model: &Model, budgets: Budgets, capacity: usize) -> Result<(Places, usize)> {
+        let fixed = Carver::measure(|carver| Buffers::carve(carver, model, capacity));
+        let places = Places::new(model, budgets, fixed, capacity)?;
+        let bytes = fixed + places.device_bytes();
+        Ok((places, bytes))
+    }
+
+    /// Takes all the memory for a text of `capacity` tokens, and reads the weights that fit in it.
+    pub fn new(
+        tuned: Tuned,
+        device: &Arc<dyn Device>,
+        budgets: Budgets,
+        capacity: usize,
+    ) -> Result<Self> {
+        let (places, bytes) = Self::plan(&tuned.model, budgets, capacity)?;
+        let carver = &mut Carver::new(device.alloc(bytes)?);
+        let buffers = Buffers::carve(carver, &tuned.model, capacity);
+        let copied = [buffers.x, buffers.angles, buffers.bounds, buffers.logits].map(Region::bytes);
+        let mut arena = HostArena::new(copied.iter().map(|n| n.next_multiple_of(ALIGN)).sum())?;
+        // Without the pin, copies are only slower.
+        let _ = device.pin(arena.memory());
+        let mut stream = device.stream(StreamRole::Compute)?;
+        Ok(Self {
+            angles: tuned.model.config().rope.angles(capacity),
+            homes: Homes::fill(tuned, &places, device.as_ref(), carver, stream.as_mut())?,
+            host: copied.map(|bytes| arena.take(bytes)),
+            notice: places.notice(),
+            length: 0,
+            capacity,
+            stream,
+            buffers,
+        })
+    }
+
+    /// What has come up since the last call that makes it slower.
+    pub fn notices(&mut self) -> Vec<Notice> {
+        self.notice.take().into_iter().chain(self.homes.tuned.notices()).collect()
+    }
+
+    /// Reads more of the text, and gives the logits of the token that comes next.
+    pub fn extend(&mut self, ids: &[u32]) -> Result<Vec<f32>> {
+        let vocabulary = self.homes.tuned.model.config().vocabulary;
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
+            return Err(Error::setup(
+                format!("token {id} is outside the model's vocabulary of {vocabulary}"),
+                "use the tokenizer that belongs to this model, with no tokens added to it",
+            ));
+        }
+        let room = self.capacity - self.length;
+        if ids.is_empty() || ids.len() > room {
+            return Err(Error::Fault(format!("cannot read {} tokens into {room}", ids.len())));
+        }
+        let chunks = ids.len().div_ceil(CHUNK);
+        for (number, chunk) in (1..).zip(ids.chunks(CHUNK)) {
+            let (x, batch) = self.embed(chunk)?;
+            self.length += chunk.len();
+            let head = self.buffers.caches.len() - 1;
+            (0..head).try_for_each(|unit| self.run(unit, x, batch))?;
+            if number == chunks {
+                self.run(head, x.row_range(x.rows() - 1..x.rows()), batch)?;
+                self.stream.download(&self.host[3], 0, self.buffers.logits)?;
+            }
+            self.stream.record()?.synchronize()?;
+        }
+        Ok(self.host[3].read(|bytes| DType::F32.decode(bytes)))
+    }
+
+    /// Uploads the embeddings and the positions of the next tokens.
+    fn embed(&mut self, ids: &[u32]) -> Result<(Matrix, BatchView)> {
+        let Self { homes: Homes { tuned, .. }, buffers, host: [x, angles, bounds, _], .. } = self;
+        let (config, dtype) = (tuned.model.config(), tuned.model.dtype());
+        let (hidden, head_dim, tokens) = (config.hidden, config.head_dim, ids.len());
+        let rows = ids.iter().enumerate().map(|(row, &id)| Piece {
+            name: EMBEDDING,
+            elements: id as usize * hidden..(id as usize + 1) * hidden,
+            at: row * hidden,
+        });
+        x.write(|out| tuned.read(&rows.collect::<Vec<_>>(), out, dtype))?;
+        self.stream.upload(buffers.x.slice(0..tokens * hidden * dtype.size()), x, 0)?;
+        let mut send = |region: Region, host: &HostBuffer, bytes: &[u8]| {
+            host.write(|out| out[..bytes.len()].copy_from_slice(bytes));
+            self.stream.upload(region.slice(0..bytes.len()), host, 0)
+        };
+        let positions = &self.angles[self.length * head_dim..][..tokens * head_dim];
+        send(buffers.angles, angles, bytemuck::cast_slice(positions))?;
+        let whole_text = [0, (self.length + tokens) as u32].repeat(tokens);
+        send(buffers.bounds, bounds, bytemuck::cast_slice(&whole_text))?;
+        let no_targets = buffers.bounds.matrix(0, 1, DType::U32);
+        let batch = BatchView {
+            angles: buffers.angles.matrix(tokens, head_dim, DType::F32),
+            bounds: buffers.bounds.matrix(tokens, 2, DType::U32),
+            target_rows: no_targets,
+            labels: no_targets,
+        };
+        Ok((buffers.x.matrix(tokens, hidden, dtype), batch))
+    }
+
+    fn run(&mut self, unit: usize, x: Matrix, batch: BatchView) -> Result<()> {
+        let [frozen, trained] = self.homes.fetch(self.stream.as_mut(), unit)?;
+        let (model, buffers) = (&self.homes.tuned.model, &self.buffers);
+        let mut ops = Ops {
+            stream: self.stream.as_mut(),
+            precision: model.precision(),
+            goal: Goal::Output,
+            has_memo: false,
+            frozen,
+            trained,
+            gradients: None,
+            losses: None,
+            batch,
+            micro: &MicroBatch::default(),
+            target_weight: 0.0,
+            random_key: 0,
+        };
+        let mut room = Room {
+            saved: &mut Carver::new(buffers.saved),
+            memo: None,
+            scratch: &mut Carver::new(buffers.scratch),
+            tokens: x.rows(),
+            targets: x.rows(),
+            dtype: model.dtype(),
+        };
+        let text = Decoding {
+            cache: buffers.caches[unit].row_range(0..self.length),
+            logits: buffers.logits.matrix(1, model.config().vocabulary, DType::F32),
+        };
+        model.units[unit].decode(&mut ops, &mut room, x, text)
+    }
+}

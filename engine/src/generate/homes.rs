@@ -1,0 +1,201 @@
+//! Where each unit's weights wait for their turn: on the device, in RAM, or in their own files.
+
+use rpipe_devices::{ALIGN, Carver, Device, Event, HostArena, HostBuffer, Region, Stream};
+use rpipe_schedules::Kind;
+
+use crate::{Error, Model, Notice, Result, Tuned, human_budget, human_bytes};
+
+/// Weights go from their files to the device in pieces of this size, two at a time.
+const PIECE: usize = 8 << 20;
+
+/// The memory that generation may take.
+#[derive(Clone, Copy, Debug)]
+pub struct Budgets {
+    /// On the device.
+    pub device: u64,
+    /// In RAM, for weights that the device has no room for.
+    pub host: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Tier {
+    Device,
+    Host,
+    Files,
+}
+
+/// Each unit's tier, decided before any weight is read.
+pub(super) struct Places {
+    /// With its bytes.
+    units: Vec<(Tier, usize)>,
+    /// The room on the device through which the others pass.
+    slot: usize,
+}
+
+impl Places {
+    /// `fixed` is what the device holds besides weights, for a text of `tokens`.
+    pub fn new(model: &Model, budgets: Budgets, fixed: usize, tokens: usize) -> Result<Self> {
+        let sizes: Vec<usize> = (0..model.units.len()).map(|unit| bytes(model, unit)).collect();
+        let room = |budget| usize::try_from(budget).unwrap_or(usize::MAX);
+        let (mut device, mut host) =
+            (room(budgets.device).saturating_sub(fixed), room(budgets.host));
+        // The head is usually much the largest. If it stays, the slot need only hold half a layer.
+        let (head, layers) = (sizes.len() - 1, &sizes[..sizes.len() - 1]);
+        let half_layer = layers.iter().copied().max().unwrap_or(0);
+        let slot = match sizes.iter().sum::<usize>() {
+            all if all <= device => 0,
+            _ if half_layer + sizes[head] <= device => half_layer,
+            _ => half_layer.max(sizes[head]),
+        };
+        device = device.checked_sub(slot).ok_or_else(|| {
+            let (needed, has) = (human_bytes((fixed + slot) as u64), human_budget(budgets.device));
+            Error::setup(
+                format!(
+                    "a text of {tokens} tokens needs {needed} on the device, and there is {has}: \
+                     {} for its cache and activations, and {} for the model's largest part",
+                    human_bytes(fixed as u64),
+                    human_bytes(slot as u64),
+                ),
+                "lower --max-tokens, shorten the prompt, or give it more memory with --device, --vram \
+                 or --ram",
+            )
+        })?;
+        let place = |&size: &usize| {
+            let tiers = [(Tier::Device, &mut device), (Tier::Host, &mut host)];
+            let Some((tier, room)) = tiers.into_iter().find(|(_, room)| size <= **room) else {
+                return (Tier::Files, size);
+            };
+            *room -= size;
+            (tier, size)
+        };
+        let mut units: Vec<_> = sizes.iter().rev().map(place).collect();
+        units.reverse();
+        Ok(Self { units, slot })
+    }
+
+    fn total(&self, tier: Tier) -> usize {
+        self.units.iter().filter(|unit| unit.0 == tier).map(|unit| unit.1).sum()
+    }
+
+    /// What the weights take on the device.
+    pub fn device_bytes(&self) -> usize {
+        self.total(Tier::Device) + self.slot
+    }
+
+    /// Says so if weights must be moved for every token.
+    pub fn notice(&self) -> Option<Notice> {
+        let moved = [(Tier::Host, "from RAM"), (Tier::Files, "from the disk")]
+            .into_iter()
+            .filter(|(tier, _)| self.total(*tier) > 0)
+            .map(|(tier, from)| format!("{} {from}", human_bytes(self.total(tier) as u64)));
+        let moved = moved.collect::<Vec<_>>().join(" and ");
+        (!moved.is_empty()).then(|| Notice {
+            problem: format!("the model does not fit on the device, so each token reads {moved}"),
+            help: "this is slow; for speed, merge the result and quantise it, as with llama.cpp"
+                .into(),
+        })
+    }
+}
+
+/// A unit's frozen weights and its trained ones, each aligned.
+fn parts(model: &Model, unit: usize) -> [(Kind, usize); 2] {
+    let bytes = |kind| model.tensors(kind, unit).bytes(model.dtype()).next_multiple_of(ALIGN);
+    [Kind::Frozen, Kind::Trained].map(|kind| (kind, bytes(kind)))
+}
+
+fn bytes(model: &Model, unit: usize) -> usize {
+    parts(model, unit).iter().map(|part| part.1).sum()
+}
+
+enum Home {
+    Device(Region),
+    Host(HostBuffer),
+    Files,
+}
+
+/// The weights, in their places.
+pub(super) struct Homes {
+    pub tuned: Tuned,
+    homes: Vec<Home>,
+    slot: Region,
+    /// Each with the event of its last upload.
+    staging: [(HostBuffer, Option<Event>); 2],
+}
+
+impl Homes {
+    /// Takes [`Places::device_bytes`] from `carver`, and reads the weights that have a place in memory.
+    pub fn fill(
+        tuned: Tuned,
+        places: &Places,
+        device: &dyn Device,
+        carver: &mut Carver,
+        stream: &mut dyn Stream,
+    ) -> Result<Self> {
+        let pinned = |bytes| -> Result<_> {
+            let mut arena = HostArena::new(bytes)?;
+            // Without the pin, copies are only slower.
+            let _ = device.pin(arena.memory());
+            Ok(arena.take(bytes))
+        };
+        let staging = [(pinned(PIECE)?, None), (pinned(PIECE)?, None)];
+        let mut this = Self { tuned, homes: Vec::new(), slot: carver.region(places.slot), staging };
+        for (unit, &(tier, bytes)) in places.units.iter().enumerate() {
+            let home = match tier {
+                Tier::Device => {
+                    let region = carver.region(bytes);
+                    this.send(stream, unit, region).map(|()| Home::Device(region))?
+                }
+                Tier::Host => {
+                    let buffer = pinned(bytes)?;
+                    buffer.write(|out| read(&mut this.tuned, unit, 0, out))?;
+                    Home::Host(buffer)
+                }
+                Tier::Files => Home::Files,
+            };
+            this.homes.push(home);
+        }
+        Ok(this)
+    }
+
+    /// A unit's frozen and trained weights on the device, for the work that `stream` is given before
+    /// the next call.
+    pub fn fetch(&mut self, stream: &mut dyn Stream, unit: usize) -> Result<[Region; 2]> {
+        let [(_, frozen), (_, trained)] = parts(&self.tuned.model, unit);
+        let slot = self.slot;
+        let slot = || slot.slice(0..frozen + trained);
+        let region = match &self.homes[unit] {
+            Home::Device(region) => *region,
+            Home::Host(buffer) => stream.upload(slot(), buffer, 0).map(|()| slot())?,
+            Home::Files => self.send(stream, unit, slot()).map(|()| slot())?,
+        };
+        Ok([region.slice(0..frozen), region.slice(frozen..frozen + trained)])
+    }
+
+    /// From the files to `region`, each piece read while the one before is on its way.
+    fn send(&mut self, stream: &mut dyn Stream, unit: usize, region: Region) -> Result<()> {
+        for start in (0..region.bytes()).step_by(PIECE) {
+            let piece = region.slice(start..region.bytes().min(start + PIECE));
+            self.staging.rotate_left(1);
+            let (buffer, sent) = &mut self.staging[0];
+            sent.take().map(|event| event.synchronize()).transpose()?;
+            buffer.write(|out| read(&mut self.tuned, unit, start, &mut out[..piece.bytes()]))?;
+            stream.upload(piece, buffer, 0)?;
+            *sent = Some(stream.record()?);
+        }
+        Ok(())
+    }
+}
+
+/// Fills `out` with a unit's two [`parts`], from byte `start` on. Nothing reads their padding.
+fn read(tuned: &mut Tuned, unit: usize, start: usize, out: &mut [u8]) -> Result<()> {
+    let dtype = tuned.model.dtype();
+    let (wanted, mut first) = (start / dtype.size()..(start + out.len()) / dtype.size(), 0);
+    for (kind, bytes) in parts(&tuned.model, unit) {
+        let tensors = tuned.model.tensors(kind, unit).clone();
+        let elements = wanted.start.saturating_sub(first)..wanted.end.saturating_sub(first);
+        let pieces = tensors.pieces(elements, first.saturating_sub(wanted.start));
+        tuned.read(&pieces.collect::<Vec<_>>(), out, dtype)?;
+        first += bytes / dtype.size();
+    }
+    Ok(())
+}

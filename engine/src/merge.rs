@@ -1,0 +1,223 @@
+//! An adapter added into its base checkpoint, a tile at a time: `W + scale · B·A`, summed in f32 and
+//! rounded once, to the type that `W` was stored in.
+
+use std::ops::Range;
+use std::path::Path;
+
+use rpipe_devices::cpu::{self, Cpu};
+use rpipe_devices::{
+    DType, Device, HostArena, HostBuffer, Matrix, Op, Region, Stream, StreamRole, Sums, Write,
+};
+use rpipe_schedules::Kind;
+use safetensors::Dtype;
+
+use crate::export::{self, Exported, Values};
+use crate::model::{EMBEDDING, HEAD};
+use crate::source::Piece;
+use crate::tensors::Tensor;
+use crate::{Error, Lora, Result, Storage, Tuned, lora};
+
+/// The most values in a tile of `W`, or in a piece of `A` or of `B`.
+const TILE: usize = 1 << 20;
+const TILE_BYTES: usize = TILE * size_of::<f32>();
+/// More than a tensor takes in a file's header and in the index together.
+const ENTRY_BYTES: usize = 512;
+
+/// A merge that has been checked, and not yet written.
+pub struct Merge {
+    tensors: Vec<(Tensor, Dtype)>,
+    unties: bool,
+    tiles: Tiles,
+}
+
+/// Makes the merged values, in memory whose size depends on no tensor's.
+struct Tiles {
+    tuned: Tuned,
+    stream: Box<dyn Stream>,
+    host: HostBuffer,
+    /// For `W`, `B` and `A`.
+    regions: [Region; 3],
+    values: Vec<f32>,
+    /// The number of the tensor that `values` are from, and their elements in it.
+    held: (usize, Range<usize>),
+}
+
+/// What the adapter adds to one matrix.
+struct Update {
+    /// Of its `A` and its `B`.
+    names: [String; 2],
+    rank: usize,
+    scale: f32,
+}
+
+impl Merge {
+    /// Decides which tensors the merged model has: the checkpoint's, and a head that is no longer tied.
+    pub fn new(tuned: Tuned) -> Result<Self> {
+        let (mut tensors, config) = (Vec::new(), tuned.model.config().clone());
+        for (name, stored) in &tuned.stored {
+            // Stored RoPE frequencies follow from the config, and transformers ignores them.
+            if !name.ends_with("rotary_emb.inv_freq") {
+                let (shape, elements) = (stored.shape.clone(), 0..stored.shape.iter().product());
+                tensors.push((Tensor { name: name.clone(), shape, elements }, stored.dtype));
+            }
+        }
+        let device = Cpu::open(cpu::Options::default())?;
+        let region = || device.alloc(TILE_BYTES);
+        let mut tiles = Tiles {
+            tuned,
+            stream: device.stream(StreamRole::Compute)?,
+            host: HostArena::new(TILE_BYTES)?.take(TILE_BYTES),
+            regions: [region()?, region()?, region()?],
+            values: Vec::new(),
+            held: (0, 0..0),
+        };
+        let elements = config.vocabulary * config.hidden;
+        let unties =
+            config.tied_head && tiles.tuned.replaces_a_table() && tiles.tables_differ(elements)?;
+        if unties && !tiles.tuned.stored.contains_key(HEAD) {
+            let shape = vec![config.vocabulary, config.hidden];
+            let head = Tensor { name: HEAD.into(), shape, elements: 0..elements };
+            tensors.push((head, tiles.tuned.stored[EMBEDDING].dtype));
+        }
+        Ok(Self { tensors, unties, tiles })
+    }
+
+    /// Whether the base's head is tied to its embedding, and the merged model's is not.
+    pub fn unties(&self) -> bool {
+        self.unties
+    }
+
+    /// The most bytes that [`Merge::write`] will write.
+    pub fn bytes(&self) -> u64 {
+        let each = self.tensors.iter().map(|(t, dtype)| t.elements.len() * dtype.bitsize() / 8);
+        each.map(|bytes| (bytes + ENTRY_BYTES) as u64).sum()
+    }
+
+    /// Writes the safetensors files into `folder`.
+    pub fn write(&mut self, folder: &Path) -> Result<()> {
+        let exported = (self.tensors.iter().enumerate()).map(|(unit, (tensor, dtype))| Exported {
+            name: &tensor.name,
+            dtype: *dtype,
+            unit,
+            tensor,
+        });
+        let shard_bytes = Storage::default().shard_bytes;
+        export::write_model(folder, &exported.collect::<Vec<_>>(), &mut self.tiles, shard_bytes)
+    }
+
+    /// The weights that are being merged.
+    pub fn tuned(&self) -> &Tuned {
+        &self.tiles.tuned
+    }
+}
+
+impl Tiles {
+    /// Reads some elements of a tensor into `host`.
+    fn read(&mut self, name: &str, elements: Range<usize>) -> Result<()> {
+        let pieces = [Piece { name, elements, at: 0 }];
+        self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))
+    }
+
+    /// Copies the first `count` values of `host` into `values`.
+    fn keep(&mut self, count: usize) {
+        self.values.clear();
+        self.host
+            .read(|bytes| self.values.extend_from_slice(&bytemuck::cast_slice(bytes)[..count]));
+    }
+
+    fn tables_differ(&mut self, elements: usize) -> Result<bool> {
+        for start in (0..elements).step_by(TILE) {
+            let tile = start..elements.min(start + TILE);
+            self.read(HEAD, tile.clone())?;
+            self.keep(tile.len());
+            self.read(EMBEDDING, tile)?;
+            if !self.host.read(|bytes| bytes.starts_with(bytemuck::cast_slice(&self.values))) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Brings some rows and columns of a matrix that is `width` wide to one of the regions.
+    fn load(
+        &mut self,
+        region: Region,
+        (name, width): (&str, usize),
+        rows: &Range<usize>,
+        cols: &Range<usize>,
+    ) -> Result<Matrix> {
+        if cols.len() == width {
+            self.read(name, rows.start * width..rows.end * width)?;
+        } else {
+            let pieces = rows.clone().map(|row| Piece {
+                name,
+                elements: row * width + cols.start..row * width + cols.end,
+                at: (row - rows.start) * cols.len(),
+            });
+            let pieces: Vec<_> = pieces.collect();
+            self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))?;
+        }
+        let bytes = rows.len() * cols.len() * size_of::<f32>();
+        self.stream.upload(region.slice(0..bytes), &self.host, 0)?;
+        self.stream.record()?.synchronize()?;
+        Ok(region.matrix(rows.len(), cols.len(), DType::F32))
+    }
+
+    /// Puts in `host` the merged values of an adapted matrix from `start` on, and says how many.
+    /// A tile is whole rows, or a part of one row that is longer than a tile.
+    fn add(&mut self, tensor: &Tensor, update: Update, start: usize) -> Result<usize> {
+        let Update { names: [a, b], rank, scale } = update;
+        let (height, width) = (tensor.shape[0], tensor.shape[1]);
+        let (row, col) = (start / width, start % width);
+        let count = if col == 0 { (TILE / width.max(rank)).max(1) } else { 1 };
+        let (rows, cols) = (row..height.min(row + count), col..width.min(col + TILE));
+        let [of_w, of_b, of_a] = self.regions;
+
+        let out = self.load(of_w, (&tensor.name, width), &rows, &cols)?;
+        let up = self.load(of_b, (&b, rank), &rows, &(0..rank))?;
+        let step = TILE / cols.len();
+        for ranks in (0..rank).step_by(step).map(|first| first..rank.min(first + step)) {
+            let down = self.load(of_a, (&a, width), &ranks, &cols)?;
+            let (a, b) = (up.col_range(ranks).into(), down.into());
+            self.stream.run(Op::MatMul { out, a, b, scale, write: Write::Add, sums: Sums::F32 })?;
+        }
+        let count = rows.len() * cols.len();
+        self.stream.download(&self.host, 0, of_w.slice(0..count * size_of::<f32>()))?;
+        self.stream.record()?.synchronize()?;
+        Ok(count)
+    }
+
+    fn update_of(&self, name: &str) -> Option<Update> {
+        let (model, names) = (&self.tuned.model, lora::tensor_names(name.strip_suffix(".weight")?));
+        let Lora { rank, alpha, .. } = *model.lora()?;
+        let scale = (alpha / rank as f64) as f32;
+        let mut trained =
+            (0..model.units.len()).flat_map(|u| &model.tensors(Kind::Trained, u).list);
+        trained.any(|tensor| tensor.name == names[0]).then_some(Update { names, rank, scale })
+    }
+}
+
+impl Values for Tiles {
+    fn at(&mut self, exported: &Exported, element: usize) -> Result<&[f32]> {
+        let Exported { name, dtype, unit, tensor } = *exported;
+        if self.held.0 != unit || !self.held.1.contains(&element) {
+            let count = match self.update_of(name) {
+                Some(update) => self.add(tensor, update, element)?,
+                None => {
+                    let count = TILE.min(tensor.elements.len() - element);
+                    self.read(name, element..element + count).map(|()| count)?
+                }
+            };
+            self.keep(count);
+            self.held = (unit, element..element + count);
+            let largest = if dtype == Dtype::F16 { half::f16::MAX.to_f32() } else { f32::MAX };
+            if !self.values.iter().all(|value| value.abs() <= largest) {
+                return Err(Error::setup(
+                    format!("the merged {name} is not finite as {dtype}"),
+                    "merge an adapter whose run did not diverge, such as an earlier checkpoint",
+                ));
+            }
+        }
+        Ok(&self.values[element - self.held.1.start..])
+    }
+}

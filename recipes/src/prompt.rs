@@ -1,0 +1,169 @@
+//! Text for a trained model and text from it: a prompt to tokens, tokens to text, and the files
+//! that tell other programs to do the same.
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use crate::chat::{Ending, Message, Sources, Template, variable};
+use crate::tokenizer::{self, RESTORE, Tokenizer};
+use crate::{Error, Model, Result, SavedFile};
+
+const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const END_TOKENS: &str = "eos_token_id";
+
+/// A model's tokenizer, template and generation config.
+pub struct Prompter {
+    tokenizer: Tokenizer,
+    template: Option<Template>,
+    generation: Map<String, Value>,
+    ends: Vec<u32>,
+}
+
+impl Prompter {
+    /// `folder` has the tokenizer, and `model_folder` the model's `config.json`.
+    pub fn open(model: &Model, folder: &Path, model_folder: &Path) -> Result<Self> {
+        if !folder.join(tokenizer::MAIN).is_file() {
+            return Err(Error::new(
+                format!("{} has no {}", folder.display(), tokenizer::MAIN),
+                "copy the model's tokenizer files there; transformers' save_pretrained writes them",
+            ));
+        }
+        let tokenizer = Tokenizer::load_for(folder, model_folder)?;
+        let template = Sources::find(model, folder)?
+            .map(|sources| Template::new(&sources.default, &sources.origin, model, &tokenizer));
+        let generation = generation_config(folder, model_folder, tokenizer.eos)?;
+        let ends = end_tokens(&generation)?;
+        Ok(Self { template: template.transpose()?, tokenizer, generation, ends })
+    }
+
+    /// The tokens of one user's turn, and of the prompt for the answer. With no template, the
+    /// system prompt and the text are joined as they are in training.
+    pub fn encode(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
+        let Some(template) = &self.template else {
+            let text = system.map_or(prompt.into(), |system| format!("{system}\n\n{prompt}"));
+            let (ids, prefix) = (self.tokenizer.encode(&text)?.ids, &self.tokenizer.prefix);
+            return Ok(if ids.starts_with(prefix) { ids } else { [&prefix[..], &ids].concat() });
+        };
+        let turns = system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
+        let turns: Vec<_> =
+            turns.map(|(role, text)| variable(&Message::new(role, text), text)).collect();
+        let text = template.render(&turns, None, Ending::Prompting).map_err(|error| {
+            let help = "try it with no system prompt (--system \"\"), or with no template (--raw)";
+            Error::new(error.problem.replace("the row", "the prompt"), help)
+        })?;
+        Ok(self.tokenizer.encode(&text)?.ids)
+    }
+
+    /// Whether `id` ends an answer.
+    pub fn is_end(&self, id: u32) -> bool {
+        self.ends.contains(&id)
+    }
+
+    /// A number in the generation config, such as `top_p`.
+    pub fn setting(&self, key: &str) -> Option<f64> {
+        self.generation.get(key)?.as_f64()
+    }
+
+    /// For the tokens that follow `prompt`. Plain text goes on from it, with any space between.
+    pub fn detokenizer(&self, prompt: &[u32]) -> Detokenizer {
+        let ids = if self.template.is_some() { Vec::new() } else { prompt.to_vec() };
+        Detokenizer { given: ids.len(), ids }
+    }
+}
+
+/// Turns tokens into text as they come. A token may hold only some of a character's bytes, and
+/// whether it starts with a space may depend on the token before.
+pub struct Detokenizer {
+    /// The tokens of the last piece of text, and then those that have given none yet.
+    ids: Vec<u32>,
+    given: usize,
+}
+
+impl Detokenizer {
+    /// The text that `id` completes, which may be none.
+    pub fn push(&mut self, prompter: &Prompter, id: u32) -> Result<String> {
+        self.ids.push(id);
+        let text = self.waiting(prompter)?;
+        if text.is_empty() || text.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        self.ids.drain(..self.given);
+        self.given = self.ids.len();
+        Ok(text)
+    }
+
+    /// The text that has been held back, with U+FFFD for bytes that make no character.
+    pub fn waiting(&self, prompter: &Prompter) -> Result<String> {
+        let decode = |ids| {
+            (prompter.tokenizer.inner.decode(ids, false))
+                .map_err(|cause| Error::new(format!("the tokenizer failed: {cause}"), RESTORE))
+        };
+        let (before, all) = (decode(&self.ids[..self.given])?, decode(&self.ids)?);
+        // One stray byte token spoils all of its run, even characters that were whole.
+        all.strip_prefix(&before)
+            .map_or_else(|| decode(&self.ids[self.given..]), |new| Ok(new.into()))
+    }
+}
+
+/// The generation config that goes with a tokenizer, or else the model's. Its end tokens include the
+/// tokenizer's `eos`; if it names none, they are those of `config.json`.
+fn generation_config(
+    folder: &Path,
+    model_folder: &Path,
+    eos: Option<u32>,
+) -> Result<Map<String, Value>> {
+    let home = if folder.join(GENERATION_CONFIG).exists() { folder } else { model_folder };
+    let mut config = tokenizer::read_object(home, GENERATION_CONFIG)?;
+    let own = end_tokens(&config)?;
+    let mut ends = own.clone();
+    if ends.is_empty() {
+        ends = end_tokens(&tokenizer::read_object(model_folder, CONFIG)?)?;
+    }
+    ends.extend(eos.filter(|eos| !ends.contains(eos)));
+    if ends != own {
+        config.insert(END_TOKENS.into(), ends.into());
+    }
+    Ok(config)
+}
+
+fn end_tokens(config: &Map<String, Value>) -> Result<Vec<u32>> {
+    let Some(value) = config.get(END_TOKENS).filter(|value| !value.is_null()) else {
+        return Ok(Vec::new());
+    };
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    let ids: Option<_> = items.iter().map(|id| id.as_u64()?.try_into().ok()).collect();
+    ids.ok_or_else(|| {
+        Error::new(
+            format!("the model's {END_TOKENS} is {}", crate::error::excerpt(value)),
+            format!(
+                "make it a token's id or a list of ids, in {GENERATION_CONFIG} and in {CONFIG}"
+            ),
+        )
+    })
+}
+
+/// All of a merged model's files but its weights. The folders are as for [`Prompter::open`].
+/// `changes` are made to its `config.json`.
+pub fn merged_files(
+    model: &Model,
+    folder: &Path,
+    model_folder: &Path,
+    changes: Map<String, Value>,
+) -> Result<Vec<SavedFile>> {
+    let mut files = tokenizer::files_to_save(folder, Sources::find(model, folder)?.as_ref())?;
+    let has_tokenizer = folder.join(tokenizer::MAIN).is_file();
+    let eos = if has_tokenizer { Tokenizer::load_for(folder, model_folder)?.eos } else { None };
+    let mut config = tokenizer::read_object(model_folder, CONFIG)?;
+    config.extend(changes);
+    for (name, object) in
+        [(CONFIG, config), (GENERATION_CONFIG, generation_config(folder, model_folder, eos)?)]
+    {
+        if !object.is_empty() {
+            let contents = format!("{:#}\n", Value::Object(object)).into_bytes();
+            files.push(SavedFile { name: name.into(), contents });
+        }
+    }
+    Ok(files)
+}

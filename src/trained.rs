@@ -1,0 +1,213 @@
+//! What a `RUN_OR_MODEL` argument stands for: a run's folder, one of its checkpoints, an adapter's
+//! folder, a model's folder, or a name on the hub.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rpipe_engine::{Adapter, Checkpoint, Model, Tuned};
+use rpipe_recipes::hub::{self, Hub, ModelFolder};
+use rpipe_recipes::{ChatTemplate, ModelPath, Recipe, Weights};
+use serde_json::{Value, json};
+
+use crate::Event;
+use crate::error::{Error, Result};
+
+const RECIPE: &str = "recipe.toml";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
+const MODEL_CONFIG: &str = "config.json";
+/// The names of a finished run's result.
+const RESULTS: [&str; 2] = ["adapter", "model"];
+/// Either tells a run's folder from one where the user keeps a recipe and a model.
+const RUN_MARKS: [&str; 2] = [".rpipe-run.json", "metrics.jsonl"];
+const NAME_THE_BASE: &str = "give the base model's folder or hub name with --base";
+
+/// A model to use. Its small files are at hand, and no weight has been read.
+pub(crate) struct Trained {
+    /// The run's, if it came from one. Its `model.path` is that of `base`.
+    pub recipe: Option<Recipe>,
+    /// The recipe's `[model]` or the defaults, with the template that is in `tokenizer`.
+    pub settings: rpipe_recipes::Model,
+    /// The adapter's base model, or else the model itself.
+    pub base: ModelFolder,
+    pub adapter: Option<PathBuf>,
+    /// The folder with the tokenizer and the template.
+    pub tokenizer: PathBuf,
+}
+
+impl Trained {
+    /// `base` takes the place of the model that an adapter names.
+    pub fn find(name: &Path, base: Option<&Path>, observer: &mut dyn FnMut(Event)) -> Result<Self> {
+        let help = "give a run's folder, one of its checkpoints, an adapter's or a model's folder, or \
+                    a hub name as owner/name";
+        let (own, recipe) = match locate(name, help)? {
+            ModelPath::Folder(folder) => {
+                let folder = with_weights(folder, help, observer)?;
+                let recipe = recipe_of(&folder);
+                (ModelPath::Folder(folder), recipe)
+            }
+            on_hub => (on_hub, None),
+        };
+        let adapter = match &own {
+            ModelPath::Folder(folder) if folder.join(ADAPTER_CONFIG).is_file() => {
+                Some(folder.clone())
+            }
+            _ => None,
+        };
+        let chosen = match (&adapter, base) {
+            (Some(_), base) => base.map(|base| locate(base, NAME_THE_BASE)).transpose()?,
+            (None, None) => Some(own),
+            (None, Some(_)) => {
+                let problem = format!("{} is a whole model, and has no base", name.display());
+                return Err(Error::setup(problem, "leave out --base"));
+            }
+        };
+        let recipe = recipe.map(|file| load_recipe(&file, chosen.as_ref())).transpose()?;
+        let mut settings = match (&recipe, chosen) {
+            (Some(recipe), _) => recipe.model.clone(),
+            (None, Some(path)) => defaults(path, None),
+            (None, None) => base_of(adapter.as_deref().unwrap_or(name))?,
+        };
+        if matches!(&settings.path, ModelPath::Folder(at) if !at.join(MODEL_CONFIG).is_file()) {
+            let problem = format!("the base model {} has no {MODEL_CONFIG}", settings.path);
+            return Err(Error::setup(problem, NAME_THE_BASE));
+        }
+        let base = Hub::from_env().open(&settings, |at| observer(Event::download(at)))?;
+        let saved = adapter.clone().filter(|folder| folder.join("tokenizer.json").is_file());
+        // The result holds the template that it was trained with, whatever became of the file.
+        if saved.is_some() || adapter.is_none() {
+            settings.chat_template = ChatTemplate::Model;
+        }
+        let tokenizer = saved.unwrap_or_else(|| base.path().into());
+        Ok(Self { recipe, settings, base, adapter, tokenizer })
+    }
+
+    /// The adapter, if there is one.
+    pub fn open_adapter(&self) -> Result<Option<Adapter>> {
+        if self.settings.weights == Weights::Random {
+            let problem = "the adapter was trained on random weights, so it belongs to no model";
+            return Err(Error::setup(problem, "train without model.weights = \"random\""));
+        }
+        Ok(self.adapter.as_deref().map(Adapter::open).transpose()?)
+    }
+
+    /// Fetches the base model's weights if they are on the hub, and opens them.
+    pub fn open_weights(
+        &self,
+        model: Model,
+        adapter: Option<Adapter>,
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Tuned> {
+        self.base.fetch_weights(|at| observer(Event::download(at)))?;
+        Ok(Tuned::open(model, Checkpoint::open(self.base.path())?, adapter)?)
+    }
+}
+
+/// A folder, or a hub name. As in a recipe, `models/typo` is a path if there is a `models` folder.
+fn locate(name: &Path, help: &str) -> Result<ModelPath> {
+    if let Some(folder) = name.canonicalize().ok().filter(|folder| folder.is_dir()) {
+        return Ok(ModelPath::Folder(folder));
+    }
+    match name.to_str() {
+        Some(text) if hub::is_name(text) && !name.parent().is_some_and(Path::is_dir) => {
+            Ok(ModelPath::Hub(text.into()))
+        }
+        _ if name.exists() => Err(Error::setup(format!("{name:?} is a file, not a folder"), help)),
+        _ => Err(Error::setup(format!("there is no folder {name:?}"), help)),
+    }
+}
+
+fn has_weights(folder: &Path) -> bool {
+    [ADAPTER_CONFIG, MODEL_CONFIG].iter().any(|name| folder.join(name).is_file())
+}
+
+fn is_run(folder: &Path) -> bool {
+    folder.join(RECIPE).is_file() && RUN_MARKS.iter().any(|name| folder.join(name).is_file())
+}
+
+/// `folder` itself, or if it is a run's, its result or else its newest checkpoint.
+fn with_weights(folder: PathBuf, help: &str, observer: &mut dyn FnMut(Event)) -> Result<PathBuf> {
+    let shown = folder.display();
+    if !is_run(&folder) {
+        let problem =
+            format!("{shown} is not a run, and has no {ADAPTER_CONFIG} or {MODEL_CONFIG}");
+        return if has_weights(&folder) { Ok(folder) } else { Err(Error::setup(problem, help)) };
+    }
+    // A LoRA run may share its folder with the user's own `model`, so the recipe must say which.
+    let method =
+        load_recipe(&folder.join(RECIPE), Some(&ModelPath::Folder(folder.clone())))?.train.method;
+    let result = folder.join(RESULTS[usize::from(method != rpipe_recipes::Method::Lora)]);
+    if has_weights(&result) {
+        return Ok(result);
+    }
+    let checkpoints = fs::read_dir(folder.join("checkpoints")).into_iter().flatten().flatten();
+    let steps = checkpoints.filter(|entry| has_weights(&entry.path())).filter_map(|entry| {
+        Some((
+            entry.file_name().to_str()?.strip_prefix("step-")?.parse::<u64>().ok()?,
+            entry.path(),
+        ))
+    });
+    let Some((step, newest)) = steps.max() else {
+        return Err(Error::setup(
+            format!("the run in {shown} has no result and no checkpoint"),
+            "wait for its first checkpoint, or train it with rpipe finetune",
+        ));
+    };
+    observer(Event::Warning {
+        problem: &format!(
+            "the run in {shown} is unfinished, so its checkpoint of step {step} is used"
+        ),
+        help: "wait for it to end, or finish it with rpipe finetune --resume",
+    });
+    Ok(newest)
+}
+
+/// The recipe of a checkpoint, or of the run whose result `folder` is.
+fn recipe_of(folder: &Path) -> Option<PathBuf> {
+    let is_result = RESULTS.iter().any(|name| folder.ends_with(name));
+    let run = folder.parent().filter(|run| is_result && is_run(run));
+    let checkpoint = Some(folder).filter(|folder| folder.join("checkpoint.json").is_file());
+    checkpoint.or(run).map(|home| home.join(RECIPE)).filter(|file| file.is_file())
+}
+
+/// With `model` in place of the one that the run began with, which then need not be there.
+fn load_recipe(file: &Path, model: Option<&ModelPath>) -> Result<Recipe> {
+    let overrides = model.into_iter().flat_map(|model| {
+        let path = format!("model.path={}", json!(model.to_string()));
+        [path, "model.revision=main".into(), "model.weights=checkpoint".into()]
+    });
+    Recipe::load(file, &overrides.collect::<Vec<_>>()).map_err(|error| {
+        let lacks_base = model.is_none() && error.problem.contains("model.path");
+        Error::setup(error.problem, if lacks_base { NAME_THE_BASE.into() } else { error.help })
+    })
+}
+
+/// The model that an adapter's config names. As in PEFT, a path is from the working folder.
+fn base_of(adapter: &Path) -> Result<rpipe_recipes::Model> {
+    let path = adapter.join(ADAPTER_CONFIG);
+    let config = fs::read_to_string(&path).map_err(|cause| cause.to_string()).and_then(|text| {
+        serde_json::from_str::<Value>(text.trim_start_matches('\u{feff}'))
+            .map_err(|e| e.to_string())
+    });
+    let shown = path.display();
+    let config = config.map_err(|cause| {
+        Error::setup(format!("cannot read {shown}: {cause}"), "mend the file, or copy it again")
+    })?;
+    let name = config["base_model_name_or_path"].as_str().filter(|name| !name.is_empty());
+    let name =
+        name.ok_or_else(|| Error::setup(format!("{shown} names no base model"), NAME_THE_BASE))?;
+    let base = locate(Path::new(name), NAME_THE_BASE).map_err(|error| {
+        Error::setup(format!("the base model in {shown} is missing: {error}"), NAME_THE_BASE)
+    })?;
+    Ok(defaults(base, config["revision"].as_str()))
+}
+
+fn defaults(path: ModelPath, revision: Option<&str>) -> rpipe_recipes::Model {
+    rpipe_recipes::Model {
+        path,
+        revision: revision.unwrap_or("main").into(),
+        chat_template: ChatTemplate::Model,
+        template_args: Default::default(),
+        template_date: None,
+        weights: Weights::Checkpoint,
+    }
+}
