@@ -87,7 +87,13 @@ impl Trained {
             let problem = "the adapter was trained on random weights, so it belongs to no model";
             return Err(Error::setup(problem, "train without model.weights = \"random\""));
         }
-        Ok(self.adapter.as_deref().map(Adapter::open).transpose()?)
+        self.adapter.as_deref().map(Adapter::open).transpose().map_err(|error| match error {
+            // That cure is for a run that would continue the adapter.
+            rpipe_engine::Error::Setup { problem, help } if help.contains("plain LoRA") => {
+                Error::setup(problem, "rpipe reads plain LoRA only; merge this adapter with PEFT")
+            }
+            other => other.into(),
+        })
     }
 
     /// Fetches the base model's weights if they are on the hub, and opens them.
