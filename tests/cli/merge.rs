@@ -15,6 +15,9 @@ const ADAPTER: &str = "start/adapter_model.safetensors";
 const MERGED: &str = "out/model.safetensors";
 const TABLES: [&str; 2] = ["lm_head.weight", "model.embed_tokens.weight"];
 
+/// A shape, and values.
+type Tensor = (Vec<usize>, Vec<f64>);
+
 fn merge(case: &Case, run: &str) -> Command {
     case.rpipe(&["merge", run, "--out", "out"])
 }
@@ -50,17 +53,13 @@ fn errors(case: &Case) -> [f32; 2] {
 }
 
 /// Small whole numbers over `scale`, whose sums and products are exact.
-pub fn seeded(seed: u64, shape: [usize; 2], scale: f64) -> (Vec<usize>, Vec<f64>) {
+pub fn seeded(seed: u64, shape: [usize; 2], scale: f64) -> Tensor {
     let value = |at| ((random::bits(seed, at) % 15) as f64 - 7.0) / scale;
     (shape.into(), (0..(shape[0] * shape[1]) as u64).map(value).collect())
 }
 
 /// An adapter in `start`, with a scale of 2, from each module's A and B.
-fn write_adapter<const N: usize>(
-    case: &Case,
-    rank: usize,
-    modules: [(&str, [(Vec<usize>, Vec<f64>); 2]); N],
-) {
+fn write_adapter<const N: usize>(case: &Case, rank: usize, modules: [(&str, [Tensor; 2]); N]) {
     let tensors = modules.into_iter().flat_map(|(module, [a, b])| {
         let name =
             |part| format!("base_model.model.model.layers.0.mlp.{module}.lora_{part}.weight");
