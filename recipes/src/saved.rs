@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 pub(crate) const MODEL_CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
-const EOS_ID: &str = "eos_token_id";
+pub(crate) const EOS_ID: &str = "eos_token_id";
 
 /// A file to write beside the trained weights.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub struct SavedFile {
 }
 
 impl SavedFile {
-    fn json(name: &str, fields: Map<String, Value>) -> Self {
+    pub(crate) fn json(name: &str, fields: Map<String, Value>) -> Self {
         Self { name: name.into(), contents: format!("{:#}\n", Value::Object(fields)).into_bytes() }
     }
 

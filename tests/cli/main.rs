@@ -3,13 +3,16 @@
 mod counts;
 mod cuda;
 mod data;
+mod decoding;
 mod doctor;
 mod format_1;
 mod full;
+mod generate;
 mod init;
 mod library;
 mod lost_gpu;
 mod machines;
+mod merge;
 mod model_files;
 mod parity;
 mod plan;

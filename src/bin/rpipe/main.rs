@@ -1,11 +1,13 @@
 //! The `rpipe` command.
 
-mod data;
 mod completions;
+mod data;
 mod doctor;
 mod failure;
 mod finetune;
+mod generate;
 mod init;
+mod merge;
 mod plan;
 mod progress;
 mod signals;
@@ -65,6 +67,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Answer a prompt with a run's result, or with any model
+    Generate(generate::Arguments),
+    /// Add a run's adapter to its base model, and save that as a Hugging Face folder
+    Merge(merge::Arguments),
     /// Show a schedule's makespan and idle share, on given layer times
     Simulate {
         /// A TOML file of layer times
@@ -139,6 +145,8 @@ fn run(command: Command) -> Result<ExitCode> {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
         Command::Data { recipe, json } => data::run(&recipe.load()?, format(json)),
+        Command::Generate(arguments) => generate::run(arguments),
+        Command::Merge(arguments) => merge::run(arguments),
         Command::Simulate { costs, schedule, update, svg, json } => {
             simulate::run(&costs, schedule, update, svg.as_deref(), format(json))
         }
