@@ -141,9 +141,10 @@ impl fmt::Display for Outlook {
         let (recipe, counts) = (&self.recipe.0, self.outline.counts);
         let (family, precision) = (&model.config().family, recipe.train.precision);
         writeln!(f, "model    {} ({family}) in {precision}", recipe.model.path)?;
-        let what = model
-            .lora()
-            .map_or("the whole model".into(), |lora| format!("an adapter of rank {}", lora.rank));
+        let what = model.lora().map_or("the whole model".into(), |lora| {
+            let tables = lora.tables.modules().into_iter().map(|name| format!(" and {name}"));
+            format!("an adapter of rank {}{}", lora.rank, String::from_iter(tables))
+        });
         writeln!(f, "trained  {what}, {} weights", model.trained_parameters())?;
         let (examples, tokens, targets) = (counts.examples, counts.tokens, counts.target_tokens);
         writeln!(f, "data     {examples} examples, {tokens} tokens, {targets} targets")?;
@@ -173,14 +174,7 @@ impl fmt::Display for Outlook {
                 writeln!(f, "saves    a checkpoint of {size} every {every}, and keeps {kept}")?
             }
         }
-        let bound = match self.forecast.bottleneck {
-            Cause::Compute => "the workers' arithmetic",
-            Cause::Link => "the workers' links",
-            Cause::Disk => "the disk",
-            Cause::Optimizer => "the optimizer",
-            Cause::OtherWorkers => "workers waiting for each other",
-            Cause::Host => "the host",
-        };
+        let bound = bound_name(self.forecast.bottleneck);
         let (rate, steps) = (self.tokens_per_second(), self.outline.steps);
         write!(
             f,
@@ -189,6 +183,18 @@ impl fmt::Display for Outlook {
             human_time(self.total_seconds()),
             if steps == 1 { "" } else { "s" },
         )
+    }
+}
+
+/// What a run is bound by.
+pub(crate) fn bound_name(cause: Cause) -> &'static str {
+    match cause {
+        Cause::Compute => "the workers' arithmetic",
+        Cause::Link => "the workers' links",
+        Cause::Disk => "the disk",
+        Cause::Optimizer => "the optimizer",
+        Cause::OtherWorkers => "workers waiting for each other",
+        Cause::Host => "the host",
     }
 }
 

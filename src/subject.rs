@@ -1,6 +1,6 @@
 //! The model that a recipe names, and what is trained of it. No weight is read.
 
-use rpipe_engine::{Adapter, Base, Lora, Method, Model, ModelConfig, Targets};
+use rpipe_engine::{Adapter, Base, Lora, Method, Model, ModelConfig, Tables, Targets};
 use rpipe_recipes::hub::{Hub, ModelFolder};
 use rpipe_recipes::{Limits, Recipe};
 
@@ -50,13 +50,15 @@ fn adapted_model(
         rpipe_recipes::Targets::AllLinear => Targets::AllLinear,
         rpipe_recipes::Targets::Modules(names) => Targets::Named(names),
     };
-    let lora =
-        Lora { rank: wanted.rank(), alpha: wanted.alpha(), dropout: wanted.dropout, targets };
+    let (dropout, tables) = (wanted.dropout, Tables::named(&wanted.train_modules));
+    let lora = Lora { rank: wanted.rank(), alpha: wanted.alpha(), dropout, targets, tables };
     let as_written = Model::new(config.clone(), Method::Lora(lora))?;
-    let Some(Adapter { rank, alpha, targets, .. }) = start else { return Ok(as_written) };
+    let Some(Adapter { rank, alpha, targets, tables: held, .. }) = start else {
+        return Ok(as_written);
+    };
 
-    let lora =
-        Lora { rank: *rank, alpha: *alpha, dropout: wanted.dropout, targets: targets.clone() };
+    let (targets, tables) = (targets.clone(), held.and(tables));
+    let lora = Lora { rank: *rank, alpha: *alpha, dropout, targets, tables };
     let model = Model::new(config, Method::Lora(lora)).map_err(|error| {
         let problem = format!("the adapter in lora.from is not for this model: {error}");
         Error::setup(problem, "set model.path to the model that the adapter was trained on")

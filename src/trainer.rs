@@ -5,7 +5,9 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rpipe_engine::{AdamW, Base, Checkpoint, Notice, Prefetch, Resume, Settings, Start, Weights};
+use rpipe_engine::{
+    AdamW, Base, Checkpoint, Notice, Prefetch, Resume, Settings, Start, Weights, is_untrained,
+};
 use rpipe_recipes::SavedFile;
 
 use crate::error::{Error, Result};
@@ -51,6 +53,7 @@ impl Trainer {
             (Arc::clone(&job.outlook.blueprint), workers::open(&job.devices)?);
         let start = Start { weights, adapter: job.start.as_ref(), resume };
         let engine = rpipe_engine::Trainer::new(blueprint, devices, start, settings)?;
+        warn_of_untrained_end(job, weights, observer);
         let mut trainer = Self { engine, base: job.base.clone(), companions };
         trainer.poll_events(observer);
         Ok(trainer)
@@ -121,6 +124,24 @@ pub(crate) fn fetch_weights(job: &Job, observer: &mut dyn FnMut(Event)) -> Resul
     }
     job.folder.fetch_weights(|at| observer(Event::download(at)))?;
     Ok(Weights::Checkpoint(Checkpoint::open(job.folder.path())?))
+}
+
+/// With a frozen head, nothing can tell a token that was never trained from the others like it.
+fn warn_of_untrained_end(job: &Job, weights: &Weights, observer: &mut dyn FnMut(Event)) {
+    let (model, Weights::Checkpoint(files)) = (&job.outlook.blueprint.model, weights) else {
+        return;
+    };
+    let mut ends = job.dataset.end_of_turn().into_iter().filter(|_| !model.trains_head());
+    if let Some((_, end)) = ends.find(|(id, _)| is_untrained(model.config(), files, *id)) {
+        observer(Event::Warning {
+            problem: &format!(
+                "the model seems never to have been trained on {end}, which ends each turn, so an \
+                 adapter alone will not learn to stop"
+            ),
+            help: "set lora.train_modules = [\"embed_tokens\", \"lm_head\"], or start from the \
+                   model's instruct version",
+        });
+    }
 }
 
 fn patience() -> Result<Duration> {

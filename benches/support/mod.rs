@@ -9,7 +9,7 @@ use rpipe_devices::cpu::{self, Cpu};
 use rpipe_devices::{Device, random};
 use rpipe_engine::{
     AdamW, Base, Blueprint, Checkpoint, Clipping, Example, Folder, Hardware, Lora, Method, Model,
-    ModelConfig, Moments, Placement, Prefetch, Result, Settings, Start, StepShape, Storage,
+    ModelConfig, Moments, Placement, Prefetch, Result, Settings, Start, StepShape, Storage, Tables,
     Targets, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
 };
 use serde_json::Value;
@@ -97,7 +97,8 @@ impl Run {
             config[key] = config[key].as_u64().map(|size| size / self.divisor).into();
         }
         let config = ModelConfig::parse(&config, Path::new("config.json"))?;
-        let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets: Targets::AllLinear };
+        let (targets, tables) = (Targets::AllLinear, Tables::default());
+        let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets, tables };
         let (method, vram) = match self.mode {
             Mode::Lora => (Method::Lora(lora), 320 << 20),
             _ => (Method::Full, 640 << 20),

@@ -7,20 +7,22 @@ use serde_json::{Value, json};
 
 use crate::error::read_json;
 use crate::export::{self, Exported, Values};
-use crate::{Checkpoint, Error, Folder, Lora, Model, Result, Targets, lora};
+use crate::model::{EMBEDDING, HEAD};
+use crate::{Checkpoint, Error, Folder, Lora, Model, Result, Tables, Targets, lora};
 
 const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Settings that rpipe reads, or that change nothing once the adapter's tensors exist. Any other
 /// that is switched on selects a variant of LoRA with other maths.
-const UNDERSTOOD: [&str; 17] = [
+const UNDERSTOOD: [&str; 18] = [
     "r",
     "lora_alpha",
     "lora_dropout",
     "target_modules",
     "exclude_modules",
     "modules_to_save",
+    "ensure_weight_tying",
     "layers_pattern",
     "layers_to_transform",
     "auto_mapping",
@@ -51,6 +53,8 @@ pub struct Adapter {
     pub alpha: f64,
     /// The modules that it has tensors for.
     pub targets: Targets,
+    /// The tables that it holds whole.
+    pub tables: Tables,
     pub(crate) tensors: Checkpoint,
 }
 
@@ -77,22 +81,15 @@ impl Adapter {
             return Err(refuse("belongs to weights with no LoRA tensor".into()));
         }
         let targets = Targets::Named(modules.into_iter().map(String::from).collect());
-        Ok(Self { rank: rank as usize, alpha, targets, tensors })
+        let [embedding, head] = [EMBEDDING, HEAD].map(|it| tensors.holds(&lora::whole_name(it)));
+        let tied = embedding && head && config["ensure_weight_tying"] == true;
+        let tables = Tables { embedding, head, tied };
+        Ok(Self { rank: rank as usize, alpha, targets, tables, tensors })
     }
 
     /// Of its tensors: see [`Checkpoint::digest`].
     pub fn digest(&self) -> Result<u128> {
         self.tensors.digest()
-    }
-
-    /// Fills `values` from a checked tensor, starting at element `start`.
-    pub(crate) fn read(&self, name: &str, start: usize, values: &mut [f32]) -> Result<()> {
-        self.tensors.read(name, start, values);
-        if values.iter().all(|value| value.is_finite()) {
-            return Ok(());
-        }
-        let problem = format!("{name} of the adapter in lora.from is not finite");
-        Err(Error::setup(problem, "start from an adapter whose run did not diverge"))
     }
 }
 
@@ -118,8 +115,8 @@ pub(crate) fn write(
     values: &mut dyn Values,
     base: &Base,
 ) -> Result<()> {
-    let Lora { rank, alpha, dropout, .. } = *lora;
-    let config = json!({
+    let Lora { rank, alpha, dropout, tables, .. } = *lora;
+    let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name_or_path,
@@ -131,6 +128,12 @@ pub(crate) fn write(
         "bias": "none",
         "inference_mode": true,
     });
+    if !tables.modules().is_empty() {
+        config["modules_to_save"] = json!(tables.modules());
+    }
+    if model.shares_table() {
+        config["ensure_weight_tying"] = true.into();
+    }
     export::write_tensors(folder, WEIGHTS, tensors, values)?;
     folder.put(CONFIG, format!("{config:#}\n"))
 }

@@ -130,6 +130,10 @@ impl Checkpoint {
         self.tensors.keys().map(String::as_str)
     }
 
+    pub(crate) fn holds(&self, name: &str) -> bool {
+        self.tensors.contains_key(name)
+    }
+
     /// Refuses files that hold anything but the `wanted` tensors, and those that `spare` excuses.
     pub(crate) fn check<'a>(
         &self,
@@ -165,7 +169,7 @@ impl Checkpoint {
     }
 
     /// Fills `values` from a checked tensor, starting at element `start`. What is read through the
-    /// map stays resident, so this is for small files.
+    /// map stays resident, so this is for a few values.
     pub(crate) fn read(&self, name: &str, start: usize, values: &mut [f32]) {
         let Stored { file, bytes, dtype, .. } = &self.tensors[name];
         let size = dtype.bitsize() / 8;

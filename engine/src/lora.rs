@@ -21,6 +21,11 @@ impl Method {
             Self::Full => None,
         }
     }
+
+    /// The tables that are trained.
+    pub(crate) fn tables(&self) -> Tables {
+        self.lora().map_or(Tables { embedding: true, head: true, tied: true }, |lora| lora.tables)
+    }
 }
 
 /// The shape of a LoRA adapter.
@@ -34,6 +39,41 @@ pub struct Lora {
     pub dropout: f64,
     /// Where it applies.
     pub targets: Targets,
+    /// What is trained whole beside it.
+    pub tables: Tables,
+}
+
+/// Which of the two `[vocabulary, hidden]` tables an adapter holds whole: PEFT's `modules_to_save`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tables {
+    /// `embed_tokens`.
+    pub embedding: bool,
+    /// `lm_head`.
+    pub head: bool,
+    /// Whether the two stay one tensor, if it holds both and the model ties them.
+    pub tied: bool,
+}
+
+impl Tables {
+    const MODULES: [&str; 2] = ["embed_tokens", "lm_head"];
+
+    /// Those with these modules' names.
+    pub fn named(modules: &[String]) -> Self {
+        let [embedding, head] = Self::MODULES.map(|name| modules.iter().any(|it| it == name));
+        Self { embedding, head, tied: true }
+    }
+
+    /// These and `more`. Tables that have been trained apart stay apart.
+    pub fn and(self, more: Self) -> Self {
+        let tied = if self.embedding || self.head { self.tied } else { more.tied };
+        Self { embedding: self.embedding || more.embedding, head: self.head || more.head, tied }
+    }
+
+    /// Their modules' names.
+    pub fn modules(self) -> Vec<&'static str> {
+        let held = Self::MODULES.into_iter().zip([self.embedding, self.head]);
+        held.filter_map(|(name, is_held)| is_held.then_some(name)).collect()
+    }
 }
 
 /// The modules that get an adapter.
@@ -64,6 +104,16 @@ const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 /// PEFT's names for a module's A and B.
 pub(crate) fn tensor_names(module: &str) -> [String; 2] {
     SUFFIXES.map(|suffix| format!("{PREFIX}{module}{suffix}"))
+}
+
+/// PEFT's name for a tensor of the base model that an adapter holds whole.
+pub(crate) fn whole_name(tensor: &str) -> String {
+    format!("{PREFIX}{tensor}")
+}
+
+/// The reverse of [`whole_name`]. An A or a B keeps its name.
+pub(crate) fn own_name(tensor: &str) -> &str {
+    tensor.strip_prefix(PREFIX).filter(|_| module_of(tensor).is_none()).unwrap_or(tensor)
 }
 
 /// The module that a tensor of this name adapts.

@@ -12,7 +12,7 @@ use safetensors::Dtype;
 
 use crate::checkpoint::Stored;
 use crate::model::{EMBEDDING, HEAD};
-use crate::{Result, Weights};
+use crate::{Checkpoint, Result, Weights, lora};
 
 /// Elements that are converted at a time: few enough to stay in cache.
 const BATCH: usize = 1 << 12;
@@ -39,16 +39,29 @@ pub(crate) struct Piece<'a> {
 
 impl Source {
     pub fn open(weights: &Weights, tied_head: bool, disk: &Disk) -> Result<Self> {
-        let origin = match weights {
-            Weights::Random(seed) => Origin::Random(*seed),
-            Weights::Checkpoint(checkpoint) => {
-                let files = checkpoint.files.iter().map(|(path, _)| disk.open(path));
-                Origin::Files(files.collect::<Result<_>>()?, checkpoint.tensors.clone())
+        match weights {
+            Weights::Random(seed) => {
+                Ok(Self { origin: Origin::Random(*seed), head_is_embedding: tied_head })
             }
-        };
-        let mut source = Self { origin, head_is_embedding: false };
-        source.head_is_embedding = tied_head && source.stored_type(HEAD).is_none();
-        Ok(source)
+            Weights::Checkpoint(files) => {
+                let source = Self::of_files(files, disk)?;
+                Ok(Self { head_is_embedding: tied_head && !source.holds(HEAD), ..source })
+            }
+        }
+    }
+
+    /// What an adapter holds whole goes by its name in the model.
+    pub fn of_files(checkpoint: &Checkpoint, disk: &Disk) -> Result<Self> {
+        let files = checkpoint.files.iter().map(|(path, _)| disk.open(path));
+        let tensors = checkpoint.tensors.iter();
+        let tensors = tensors.map(|(name, stored)| (lora::own_name(name).into(), stored.clone()));
+        let origin = Origin::Files(files.collect::<Result<_>>()?, tensors.collect());
+        Ok(Self { origin, head_is_embedding: false })
+    }
+
+    /// Whether files hold a tensor.
+    pub fn holds(&self, name: &str) -> bool {
+        self.stored_type(name).is_some()
     }
 
     /// The type of a tensor, if files hold it.

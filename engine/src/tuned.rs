@@ -11,11 +11,10 @@ use crate::model::{EMBEDDING, HEAD};
 use crate::source::{Piece, Source};
 use crate::tensors::Tensor;
 use crate::{
-    Adapter, Checkpoint, Error, Lora, Method, Model, ModelConfig, Precision, Result, Weights,
+    Adapter, Checkpoint, Error, Lora, Method, Model, ModelConfig, Precision, Result, Tables,
+    Weights, lora,
 };
 
-/// What PEFT puts before the name of a base tensor that an adapter holds whole.
-const WHOLE: &str = "base_model.model.";
 const OTHER_BASE: &str = "name the model that the adapter was trained on, with --base";
 
 /// A model's weights as training left them.
@@ -25,8 +24,6 @@ pub struct Tuned {
     pub(crate) stored: BTreeMap<String, Stored>,
     base: Source,
     adapter: Option<Source>,
-    /// The base tensors that the adapter replaces, each with its name there.
-    replaced: BTreeMap<String, String>,
     disk: Disk,
     queue: Queue,
 }
@@ -44,6 +41,8 @@ impl Tuned {
                 alpha: *alpha,
                 dropout: 0.0,
                 targets: targets.clone(),
+                // Here they are only read, in place of the base model's.
+                tables: Tables::default(),
             })
         });
         let model = Model::new(config, method).map_err(|error| {
@@ -56,14 +55,12 @@ impl Tuned {
     pub fn open(model: Model, base: Checkpoint, adapter: Option<Adapter>) -> Result<Self> {
         let (stored, base) = (base.tensors.clone(), Weights::Checkpoint(base));
         model.check(&base, None)?;
-        let adapter = adapter.map(|adapter| adapter.tensors);
-        let replaced = adapter.as_ref().map(|adapter| check(&model, adapter)).transpose()?;
+        adapter.iter().try_for_each(|adapter| check(&model, &adapter.tensors))?;
         let disk = Disk::new(DiskOptions::default());
-        let adapter = adapter.map(|files| Source::open(&Weights::Checkpoint(files), false, &disk));
+        let adapter = adapter.map(|adapter| Source::of_files(&adapter.tensors, &disk));
         Ok(Self {
             base: Source::open(&base, model.config().tied_head, &disk)?,
             adapter: adapter.transpose()?,
-            replaced: replaced.unwrap_or_default(),
             queue: disk.queue()?,
             model,
             stored,
@@ -78,20 +75,18 @@ impl Tuned {
 
     /// Whether the adapter holds either of the two tables whole.
     pub(crate) fn replaces_a_table(&self) -> bool {
-        [HEAD, EMBEDDING].iter().any(|name| self.replaced.contains_key(*name))
+        [HEAD, EMBEDDING].iter().any(|name| self.is_adapters(name))
+    }
+
+    fn is_adapters(&self, name: &str) -> bool {
+        self.adapter.as_ref().is_some_and(|adapter| adapter.holds(name))
     }
 
     /// Reads pieces of the model's tensors, or the adapter's. As in PEFT, a table that the adapter
     /// replaces is no longer tied to the other.
     pub(crate) fn read(&mut self, pieces: &[Piece], out: &mut [u8], dtype: DType) -> Result<()> {
-        let (mut of_base, mut of_adapter) = (Vec::new(), Vec::new());
-        for piece in pieces {
-            match self.replaced.get(piece.name) {
-                Some(name) => of_adapter.push(Piece { name, ..piece.clone() }),
-                None if piece.name.starts_with(WHOLE) => of_adapter.push(piece.clone()),
-                None => of_base.push(piece.clone()),
-            }
-        }
+        let (of_adapter, of_base): (Vec<_>, Vec<_>) =
+            pieces.iter().cloned().partition(|piece| self.is_adapters(piece.name));
         for (source, pieces) in [(Some(&self.base), of_base), (self.adapter.as_ref(), of_adapter)] {
             if let Some(source) = source.filter(|_| !pieces.is_empty()) {
                 source.read(&mut self.queue, &pieces, out, dtype)?;
@@ -101,15 +96,11 @@ impl Tuned {
     }
 }
 
-/// Refuses an adapter that does not fit, and finds the tensors that it holds whole.
-fn check(model: &Model, adapter: &Checkpoint) -> Result<BTreeMap<String, String>> {
+/// Refuses an adapter that does not fit. It may hold any of the base model's tensors whole.
+fn check(model: &Model, adapter: &Checkpoint) -> Result<()> {
     let all = |kind| (0..=model.units.len()).flat_map(move |unit| &model.tensors(kind, unit).list);
-    let (names, whole): (Vec<_>, Vec<_>) = all(Kind::Frozen)
-        .map(|own| {
-            (own.name.clone(), Tensor { name: format!("{WHOLE}{}", own.name), ..own.clone() })
-        })
-        .filter(|(_, tensor)| adapter.tensors.contains_key(&tensor.name))
-        .unzip();
-    adapter.check(all(Kind::Trained).chain(&whole), |_| false, OTHER_BASE)?;
-    Ok(names.into_iter().zip(whole.into_iter().map(|tensor| tensor.name)).collect())
+    let whole =
+        all(Kind::Frozen).map(|own| Tensor { name: lora::whole_name(&own.name), ..own.clone() });
+    let whole = Vec::from_iter(whole.filter(|tensor| adapter.holds(&tensor.name)));
+    adapter.check(all(Kind::Trained).chain(&whole), |_| false, OTHER_BASE)
 }

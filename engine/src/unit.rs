@@ -98,7 +98,11 @@ impl UnitWeights {
 
     /// Where the checkpoint's tensors go.
     pub fn base(&mut self) -> &mut Tensors {
-        if self.base_is_trained { &mut self.trained } else { &mut self.frozen }
+        self.home(self.base_is_trained)
+    }
+
+    pub fn home(&mut self, is_trained: bool) -> &mut Tensors {
+        if is_trained { &mut self.trained } else { &mut self.frozen }
     }
 }
 

@@ -1,17 +1,12 @@
 //! The parts of the report that say where the time and the memory went.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use rpipe_engine::{Cause, Class, human_bytes};
-use rpipe_schedules::Timeline;
 
 use super::text::escape;
 use crate::Trace;
-use crate::outlook::{Outlook, class_name, human_time};
-
-/// As in a plan, what is busy for this share of the time is the bottleneck.
-const BUSY: f64 = 0.8;
+use crate::outlook::{Outlook, bound_name, class_name, human_time};
 
 /// A part of a bar.
 struct Segment {
@@ -37,40 +32,25 @@ fn bar(title: &str, note: &str, segments: &[Segment]) -> String {
     )
 }
 
-/// What a worker is doing, what then bounds the run, and the colour of both.
-fn words(cause: Cause) -> (&'static str, &'static str, &'static str) {
+/// What a worker is doing, and its colour.
+fn words(cause: Cause) -> (&'static str, &'static str) {
     match cause {
-        Cause::Compute => ("computing", "the workers' arithmetic", "blue"),
-        Cause::Link => ("waiting for copies", "the workers' links", "green"),
-        Cause::Disk => ("waiting for the disk", "the disk", "orange"),
-        Cause::Optimizer => ("waiting for the optimizer", "the optimizer", "purple"),
-        Cause::OtherWorkers => {
-            ("waiting for each other", "workers waiting for each other", "yellow")
-        }
-        Cause::Host => ("waiting for the host", "the host", "grey"),
+        Cause::Compute => ("computing", "blue"),
+        Cause::Link => ("waiting for copies", "green"),
+        Cause::Disk => ("waiting for the disk", "orange"),
+        Cause::Optimizer => ("waiting for the optimizer", "purple"),
+        Cause::OtherWorkers => ("waiting for each other", "yellow"),
+        Cause::Host => ("waiting for the host", "grey"),
     }
 }
 
 fn time_bar(title: &str, bound: Cause, seconds: f64, shares: &BTreeMap<Cause, f64>) -> String {
     let segments = shares.iter().filter(|(_, share)| **share >= 0.005).map(|(&cause, &share)| {
-        let (name, _, class) = words(cause);
+        let (name, class) = words(cause);
         Segment { name, class, amount: format!("{:.0}%", 100.0 * share), share }
     });
-    let note = format!("bound by {}; {} a step", words(bound).1, human_time(seconds));
+    let note = format!("bound by {}; {} a step", bound_name(bound), human_time(seconds));
     bar(title, &note, &Vec::from_iter(segments))
-}
-
-/// The first resource that is busy, or else what workers wait for longest.
-fn bottleneck(timeline: &Timeline, steps: &Range<u64>, shares: &BTreeMap<Cause, f64>) -> Cause {
-    let is_busy = |cause: &Cause| match cause {
-        Cause::Compute => shares.get(cause) >= Some(&BUSY),
-        _ => timeline.use_of(*cause, steps) >= BUSY,
-    };
-    let busy =
-        [Cause::Compute, Cause::Disk, Cause::Optimizer, Cause::Link].into_iter().find(is_busy);
-    let waits = shares.iter().filter(|(cause, _)| **cause != Cause::Compute);
-    let longest = waits.max_by(|a, b| a.1.total_cmp(b.1)).map(|(cause, _)| *cause);
-    busy.or(longest).unwrap_or(Cause::Compute)
 }
 
 /// The planned and the traced bottleneck, and a step's timeline.
@@ -85,7 +65,7 @@ pub(super) fn time(outlook: &Outlook, trace: Option<&Trace>) -> String {
         let steps = u64::from(traced.steps() > 1)..traced.steps();
         if traced.step_seconds(&steps) > 0.0 {
             let (seconds, shares) = (traced.step_seconds(&steps), traced.shares(&steps));
-            bars += &time_bar("Traced", bottleneck(traced, &steps, &shares), seconds, &shares);
+            bars += &time_bar("Traced", traced.bottleneck(&steps, &shares), seconds, &shares);
             (caption, timeline, step) = ("A traced step", traced, steps.end - 1);
         }
     }

@@ -138,7 +138,11 @@ impl Blueprint {
 
     /// About the bytes of the saved weights.
     pub fn saved_bytes(&self) -> u64 {
-        (self.model.trained_parameters() * self.model.usual_saved_type().bitsize() / 8) as u64
+        (self.saved_values() * self.model.usual_saved_type().bitsize() / 8) as u64
+    }
+
+    fn saved_values(&self) -> usize {
+        self.model.saved_tensors().iter().map(|(_, tensor)| tensor.elements.len()).sum()
     }
 
     /// About the bytes of a checkpoint.
@@ -146,11 +150,11 @@ impl Blueprint {
         let (model, moments) = (&self.model, self.hardware.moments.block_bytes());
         let bytes = |unit| {
             let tensors = model.tensors(Kind::Trained, unit);
-            tensors.elements * size_of::<f32>()
-                + tensors.elements / BLOCK * moments
+            tensors.elements / BLOCK * moments
                 + (self.layout.update.copies() - 1) * tensors.bytes(model.dtype())
         };
-        (0..=model.units.len()).map(bytes).sum::<usize>() as u64
+        let others = (0..=model.units.len()).map(bytes).sum::<usize>();
+        (self.saved_values() * size_of::<f32>() + others) as u64
     }
 
     /// The arithmetic of a pass that does these shares of its units' forward and backward work. Its

@@ -10,7 +10,9 @@ use rpipe_schedules::{Layout, TooSmall, UpdateMode, Updates};
 use super::homes::scratch_bytes;
 use super::{StepShape, Wanted, device_bytes};
 use crate::error::human_budget;
-use crate::{Error, Hardware, Lora, Method, Model, Placement, Result, Targets, human_bytes};
+use crate::{
+    Error, Hardware, Lora, Method, Model, Placement, Result, Tables, Targets, human_bytes,
+};
 
 /// If rows this short do not fit, there is no use in advising shorter ones.
 const SHORT_ROW: usize = 16;
@@ -134,7 +136,8 @@ impl Wanted<'_> {
         let fits = |wanted: Wanted, hardware: &Hardware| {
             wanted.fit(hardware).is_ok_and(|fit| wanted.has_disk_for(hardware, &fit.layout))
         };
-        let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets: Targets::AllLinear };
+        let (targets, tables) = (Targets::AllLinear, Tables::default());
+        let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets, tables };
         let adapted = Model::new(self.model.config().clone(), Method::Lora(lora))
             .and_then(|adapted| adapted.in_precision(self.model.precision()));
         let steps = vec![vec![SHORT_ROW; self.shape.typical().len()]];

@@ -205,7 +205,7 @@ fn embed_backward(
     let (hidden, first, dtype) = (model.config().hidden, model.embedding_start(), model.dtype());
     let held = state.elements(Kind::Trained, chunk);
     // A tied table's sum starts with the head's share.
-    if micros.start == 0 && !model.config().tied_head {
+    if micros.start == 0 && !model.shares_table() {
         sum.fill(0.0);
     }
     for (micro, gradient) in step.micros[micros.clone()].iter().zip(gradients) {

@@ -30,10 +30,11 @@ struct Buffers {
 
 impl Head {
     pub fn new(config: &ModelConfig, method: &Method) -> Self {
-        let mut weights = UnitWeights::new(method);
+        let (mut weights, table) =
+            (UnitWeights::new(method), (super::HEAD.into(), config.vocabulary));
         Self {
             norm: Norm::new(&mut weights, config, "model.norm", config.hidden),
-            weight: weights.base().stack([(super::HEAD.into(), config.vocabulary)], config.hidden),
+            weight: weights.home(method.tables().head).stack([table], config.hidden),
             weights,
         }
     }

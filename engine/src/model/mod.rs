@@ -2,6 +2,7 @@
 
 mod attention;
 mod config;
+mod files;
 mod head;
 mod linear;
 mod mlp;
@@ -17,11 +18,15 @@ use rpipe_schedules::{Clipping, Kind};
 
 use crate::tensors::{Tensor, Tensors};
 use crate::unit::{Below, Flops, Unit, UnitWeights};
-use crate::{Adapter, Checkpoint, Error, Lora, Method, Result, StepShape, Targets, Weights, lora};
+use crate::{Error, Lora, Method, Result, StepShape, Tables, Targets, lora};
 pub use config::ModelConfig;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(crate) const HEAD: &str = "lm_head.weight";
+
+pub(crate) fn is_table(tensor: &str) -> bool {
+    [HEAD, EMBEDDING].contains(&tensor)
+}
 
 /// A model's structure, with its adapter's. It holds no weights.
 pub struct Model {
@@ -64,7 +69,7 @@ impl Model {
         let mut units: Vec<Box<dyn Unit>> = Vec::new();
         let below = |units: &[Box<dyn Unit>]| {
             let is_trained = |unit: &dyn Unit| unit.weights().trained.elements > 0;
-            let any = method.lora().is_none() || units.iter().any(|it| is_trained(it.as_ref()));
+            let any = method.tables().embedding || units.iter().any(|it| is_trained(it.as_ref()));
             if any { Below::Trained } else { Below::Frozen }
         };
         for (layer, &window) in config.windows.iter().enumerate() {
@@ -87,8 +92,9 @@ impl Model {
         }
         units.push(Box::new(head::Head::new(&config, &method)));
         let mut own_embedding = UnitWeights::new(&method);
-        if method.lora().is_some() || !config.tied_head {
-            own_embedding.base().stack([(EMBEDDING.into(), config.vocabulary)], config.hidden);
+        if !shares_table(&config, &method) {
+            let home = own_embedding.home(method.tables().embedding);
+            home.stack([(EMBEDDING.into(), config.vocabulary)], config.hidden);
         }
         Self { config, method, precision, units, own_embedding }
     }
@@ -115,6 +121,16 @@ impl Model {
     /// Its adapter's shape, unless every weight is trained.
     pub fn lora(&self) -> Option<&Lora> {
         self.method.lora()
+    }
+
+    /// Whether its head is trained.
+    pub fn trains_head(&self) -> bool {
+        self.method.tables().head
+    }
+
+    /// Whether its embedding is its trained head.
+    pub(crate) fn shares_table(&self) -> bool {
+        shares_table(&self.config, &self.method)
     }
 
     /// Its number formats.
@@ -220,54 +236,19 @@ impl Model {
 
     /// Where the embedding starts among its owner's weights.
     pub(crate) fn embedding_start(&self) -> usize {
-        let name = if self.config.tied_head { HEAD } else { EMBEDDING };
+        let name = if self.shares_table() { HEAD } else { EMBEDDING };
         self.trained().find(|tensor| tensor.name == name).map_or(0, |table| table.elements.start)
     }
 
     /// The modules that can take an adapter.
     fn projections(&self) -> impl Iterator<Item = &str> {
-        let is_table = |tensor: &Tensor| [HEAD, EMBEDDING].contains(&&*tensor.name);
-        let matrices = self.frozen().filter(move |t| t.shape.len() == 2 && !is_table(t));
+        let matrices = self.frozen().filter(|t| t.shape.len() == 2 && !is_table(&t.name));
         matrices.filter_map(|tensor| tensor.name.strip_suffix(".weight"))
     }
+}
 
-    /// The name under which `weights` has a tensor: a tied head is the embedding, unless the
-    /// checkpoint stores it all the same.
-    fn stored_name<'a>(&self, tensor: &'a Tensor, weights: &Weights) -> &'a str {
-        let stored = || matches!(weights, Weights::Checkpoint(c) if c.names().any(|n| n == HEAD));
-        if tensor.name == HEAD && self.config.tied_head && !stored() {
-            EMBEDDING
-        } else {
-            &tensor.name
-        }
-    }
-
-    /// Refuses weights, or an adapter to start from, that do not fit the model.
-    pub fn check(&self, weights: &Weights, start: Option<&Adapter>) -> Result<()> {
-        if let Weights::Checkpoint(checkpoint) = weights {
-            let shape = vec![self.config.vocabulary, self.config.hidden];
-            let embedding = Tensor { name: EMBEDDING.into(), shape, elements: 0..0 };
-            let base = self.frozen().chain(self.trained().filter(|_| self.lora().is_none()));
-            let own = base.filter(|t| self.stored_name(t, weights) != EMBEDDING);
-            // Older Llama checkpoints store the RoPE frequencies, which follow from the config.
-            let spare = |name: &str| name.ends_with("rotary_emb.inv_freq");
-            let help =
-                "check that config.json belongs to these weights, and that no shard is missing";
-            checkpoint.check(own.chain([&embedding]), spare, help)?;
-        }
-        let help = "set lora.from to a plain LoRA adapter that was trained on this model";
-        start.map_or(Ok(()), |adapter| adapter.tensors.check(self.trained(), |_| false, help))
-    }
-
-    /// Refuses a checkpoint's weights unless they are just those that are trained.
-    pub(crate) fn check_trained(&self, files: Checkpoint) -> Result<Checkpoint> {
-        let stored = Vec::from_iter(self.trained().map(|tensor| match &*tensor.name {
-            HEAD if self.config.tied_head => Tensor { name: EMBEDDING.into(), ..tensor.clone() },
-            _ => tensor.clone(),
-        }));
-        files.check(stored.iter(), |_| false, "resume with the recipe.toml that is in it")?;
-        Ok(files)
-    }
+fn shares_table(config: &ModelConfig, method: &Method) -> bool {
+    config.tied_head && method.tables() == Tables { embedding: true, head: true, tied: true }
 }
 
 fn last_part(module: &str) -> &str {

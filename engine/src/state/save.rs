@@ -29,22 +29,16 @@ impl State {
         steps: u64,
         types: Types,
     ) -> Result<()> {
-        let (model, source, mut tensors) = (&self.blueprint.model, &self.source, Vec::new());
-        for unit in 0..=model.units.len() {
-            for tensor in &model.tensors(Kind::Trained, unit).list {
-                // A tied head is the embedding, and is stored twice only if it was before.
-                let tied = tensor.name == HEAD && model.config().tied_head;
-                let twice = types == Types::Original && source.stored_type(HEAD).is_some();
-                let own = (!tied || twice).then_some(&*tensor.name);
-                for name in own.into_iter().chain(tied.then_some(EMBEDDING)) {
-                    let dtype = match types {
-                        Types::Original => {
-                            source.stored_type(name).unwrap_or(model.usual_saved_type())
-                        }
-                        Types::Master => Dtype::F32,
-                    };
-                    tensors.push(Exported { name, dtype, unit, tensor });
-                }
+        let (model, source) = (&self.blueprint.model, &self.source);
+        let (saved, mut tensors) = (model.saved_tensors(), Vec::new());
+        let is_original = types == Types::Original && model.lora().is_none();
+        for (unit, tensor) in &saved {
+            // A tied head is stored twice only if it was before.
+            let twice = tensor.name == EMBEDDING && model.shares_table() && source.holds(HEAD);
+            for name in (twice && is_original).then_some(HEAD).into_iter().chain([&*tensor.name]) {
+                let original = source.stored_type(name).unwrap_or(model.usual_saved_type());
+                let dtype = if is_original { original } else { Dtype::F32 };
+                tensors.push(Exported { name, dtype, unit: *unit, tensor });
             }
         }
         let (values, storage) = (&mut Master::new(self, steps)?, &self.blueprint.hardware.storage);

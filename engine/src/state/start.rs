@@ -8,13 +8,15 @@ use rpipe_schedules::{Chunk, HostBuffer, Kind};
 use super::State;
 use super::restore::Restorer;
 use crate::model::{EMBEDDING, HEAD};
-use crate::source::Piece;
-use crate::{Adapter, Blueprint, Error, Result, Start, lora};
+use crate::source::{Piece, Source};
+use crate::{Blueprint, Error, Result, Start, lora};
 
 impl State {
     pub(super) fn fill(&self, start: Start) -> Result<()> {
         let queue = &mut self.disk.queue()?;
         let mut restorer = start.resume.map(|resume| Restorer::open(self, resume)).transpose()?;
+        let adapter =
+            start.adapter.map(|it| Source::of_files(&it.tensors, &self.disk)).transpose()?;
         self.fill_frozen(queue)?;
         let (layout, format) = (&self.blueprint.layout, self.blueprint.format());
         let block = layout.costs.block;
@@ -31,7 +33,7 @@ impl State {
                 master.fill(0.0);
                 match &restorer {
                     Some(restorer) => restorer.master(queue, chunk, master)?,
-                    None => self.first_values(queue, chunk, start.adapter, master)?,
+                    None => self.first_values(queue, chunk, adapter.as_ref(), master)?,
                 }
                 let packed = self.packed(Kind::Trained, chunk);
                 format.start(master, packed, &mut weights[of_weights], &mut state[of_state]);
@@ -71,25 +73,35 @@ impl State {
         &self,
         queue: &mut Queue,
         chunk: Chunk,
-        start: Option<&Adapter>,
+        adapter: Option<&Source>,
         values: &mut [f32],
     ) -> Result<()> {
         let (model, elements) = (&self.blueprint.model, self.elements(Kind::Trained, chunk));
         let tensors = model.tensors(Kind::Trained, chunk.unit);
-        if model.lora().is_some() {
-            for (tensor, Piece { elements, at, .. }) in tensors.overlaps(elements, 0) {
-                let values = &mut values[at..][..elements.len()];
-                match start {
-                    Some(adapter) => adapter.read(&tensor.name, elements.start, values)?,
-                    None => lora::initialize(tensor, self.settings.seed, elements.start, values),
-                }
+        let (mut of_adapter, mut pieces) = (Vec::new(), Vec::new());
+        for (tensor, piece) in tensors.overlaps(elements, 0) {
+            if adapter.is_some_and(|adapter| adapter.holds(piece.name)) {
+                of_adapter.push(piece);
+            } else if lora::module_of(piece.name).is_some() {
+                let values = &mut values[piece.at..][..piece.elements.len()];
+                lora::initialize(tensor, self.settings.seed, piece.elements.start, values);
+            } else {
+                pieces.push(piece);
             }
-            return Ok(());
         }
-        let pieces: Vec<_> = tensors.pieces(elements, 0).collect();
-        self.source.read(queue, &pieces, cast_slice_mut(values), DType::F32)?;
+        for (source, pieces) in [(adapter, &of_adapter), (Some(&self.source), &pieces)] {
+            if let Some(source) = source.filter(|_| !pieces.is_empty()) {
+                source.read(queue, pieces, cast_slice_mut(values), DType::F32)?;
+            }
+        }
+        let diverged =
+            |it: &&Piece| values[it.at..][..it.elements.len()].iter().any(|v| !v.is_finite());
+        if let Some(Piece { name, .. }) = of_adapter.iter().find(diverged) {
+            let problem = format!("{name} of the adapter in lora.from is not finite");
+            return Err(Error::setup(problem, "start from an adapter whose run did not diverge"));
+        }
 
-        let stored_twice = model.config().tied_head && self.source.stored_type(HEAD).is_some();
+        let stored_twice = model.shares_table() && self.source.holds(HEAD);
         let Some(head) = pieces.iter().find(|piece| stored_twice && piece.name == HEAD) else {
             return Ok(());
         };

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 
 use rpipe_devices::Precision;
 use rpipe_devices::cpu::Options;
-use rpipe_engine::{Class, Moments, Placement, UpdateMode};
+use rpipe_engine::{Class, Moments, Placement, Tables, UpdateMode};
 use serde_json::json;
 
 use crate::support::{Job, Trained, cpu, varied_steps};
@@ -87,6 +87,20 @@ fn exact_updates_without_clipping_in_bf16() {
 #[test]
 fn delayed_updates_with_dropout() {
     hardware_changes_no_byte(Job { update: UpdateMode::Delayed, dropout: 0.2, ..Job::default() });
+}
+
+#[test]
+fn an_adapter_with_a_tied_table() {
+    let tables = Tables { embedding: true, head: true, tied: true };
+    hardware_changes_no_byte(Job { tables, update: UpdateMode::Delayed, ..Job::default() });
+}
+
+#[test]
+fn an_adapter_with_either_table_in_bf16() {
+    for head in [false, true] {
+        let tables = Tables { embedding: !head, head, tied: false };
+        hardware_changes_no_byte(Job { tables, precision: Precision::Bf16, ..Job::default() });
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ use rpipe_devices::{
 use rpipe_engine::{
     AdamW, Adapter, Base, Blueprint, Clipping, Example, Folder, Hardware, Layout, Lora, Method,
     Model, ModelConfig, Moments, Prefetch, Result, Resume, Settings, Start, StepReport, StepShape,
-    Storage, Targets, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
+    Storage, Tables, Targets, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
 };
 use serde_json::json;
 
@@ -110,6 +110,7 @@ pub struct Job {
     /// Keys of the config that differ from the small model's.
     pub sizes: serde_json::Value,
     pub targets: Targets,
+    pub tables: Tables,
     pub dropout: f64,
     pub learning_rate: f64,
 }
@@ -148,6 +149,7 @@ impl Default for Job {
             trained: Trained::Adapter,
             sizes: json!({}),
             targets: Targets::AllLinear,
+            tables: Tables::default(),
             dropout: 0.0,
             learning_rate: 0.02,
         }
@@ -160,12 +162,17 @@ impl Job {
             "model_type": "qwen3", "vocab_size": VOCABULARY, "hidden_size": 44, "head_dim": 10,
             "intermediate_size": 75, "num_attention_heads": 4, "num_key_value_heads": 2,
             "num_hidden_layers": 7, "attention_bias": true,
-            "tie_word_embeddings": self.trained == Trained::AllWithTiedHead,
+            "tie_word_embeddings": self.trained == Trained::AllWithTiedHead || self.tables.tied,
         });
         config.as_object_mut().unwrap().extend(self.sizes.as_object().unwrap().clone());
         let config = ModelConfig::parse(&config, Path::new("config.json"))?;
-        let lora =
-            Lora { rank: 3, alpha: 6.0, dropout: self.dropout, targets: self.targets.clone() };
+        let lora = Lora {
+            rank: 3,
+            alpha: 6.0,
+            dropout: self.dropout,
+            targets: self.targets.clone(),
+            tables: self.tables,
+        };
         let method =
             if self.trained == Trained::Adapter { Method::Lora(lora) } else { Method::Full };
         let shape = StepShape {

@@ -11,9 +11,6 @@ const MOST_TASKS: usize = 10_000;
 /// About how many tasks a micro-batch has in a turn, and a chunk in a round.
 const TASKS_EACH: usize = 6;
 
-/// What is busy for this share of the time sets the pace.
-const BUSY: f64 = 0.8;
-
 /// How a run will go.
 #[derive(Clone, Debug)]
 pub struct Forecast {
@@ -72,19 +69,7 @@ impl Simulation<'_> {
             shares.values_mut().for_each(|share| *share *= (1.0 - busy) / (1.0 - before).max(1e-9));
             shares.insert(Cause::Compute, busy);
         }
-        // In a pipeline, a wait for the disk or a link spreads as waits for other workers.
-        let shared = [Cause::Disk, Cause::Optimizer, Cause::Link]
-            .map(|cause| (cause, timeline.use_of(cause, &steps)));
-        let busy = [(Cause::Compute, shares[&Cause::Compute])]
-            .into_iter()
-            .chain(shared)
-            .find(|(_, share)| *share >= BUSY);
-        let waits = shares
-            .iter()
-            .map(|(&cause, &share)| (cause, share))
-            .filter(|(cause, _)| *cause != Cause::Compute);
-        let longest = waits.max_by(|a, b| a.1.total_cmp(&b.1));
-        let bottleneck = busy.or(longest).map_or(Cause::Compute, |(cause, _)| cause);
+        let bottleneck = timeline.bottleneck(&steps, &shares);
         Forecast { step_seconds, shares, bottleneck, timeline, steps, micro_batches }
     }
 }

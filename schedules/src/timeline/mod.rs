@@ -119,6 +119,22 @@ impl Timeline {
         seconds.fold(0.0, f64::max) / (window.end - window.start)
     }
 
+    /// The workers' own passes, or else what holds them back most, given their `shares`.
+    pub fn bottleneck(&self, steps: &Range<u64>, shares: &BTreeMap<Cause, f64>) -> Cause {
+        /// What is busy for this share of the time sets the pace.
+        const BUSY: f64 = 0.8;
+        // In a pipeline, a wait for the disk or a link spreads as waits for other workers.
+        let is_busy = |cause: &Cause| match cause {
+            Cause::Compute => shares.get(cause) >= Some(&BUSY),
+            _ => self.use_of(*cause, steps) >= BUSY,
+        };
+        let busy =
+            [Cause::Compute, Cause::Disk, Cause::Optimizer, Cause::Link].into_iter().find(is_busy);
+        let waits = shares.iter().filter(|(cause, _)| **cause != Cause::Compute);
+        let longest = waits.max_by(|a, b| a.1.total_cmp(b.1)).map(|(cause, _)| *cause);
+        busy.or(longest).unwrap_or(Cause::Compute)
+    }
+
     /// The share of the workers' time in `steps` that went to each cause.
     ///
     /// A wait is followed back through whichever task ended last, so the disk is blamed for an
