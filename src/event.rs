@@ -4,7 +4,7 @@ use std::path::Path;
 
 use rpipe_recipes::hub::Progress;
 
-use crate::{Job, StepReport, Trace};
+use crate::{Evaluation, Job, StepReport, Trace};
 
 /// Something to show the user.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +59,22 @@ pub enum Event<'a> {
         report: &'a StepReport,
         /// Wall time since the step before.
         seconds: f64,
+    },
+    /// The held-out rows are being evaluated.
+    #[non_exhaustive]
+    Evaluating {
+        /// Rows so far.
+        done: usize,
+        /// Rows in all.
+        total: usize,
+    },
+    /// An evaluation has ended, and is in the run's metrics.
+    #[non_exhaustive]
+    Evaluated {
+        /// How many steps the weights had taken.
+        step: u64,
+        /// What it came to.
+        evaluation: &'a Evaluation,
     },
     /// A checkpoint is on the disk.
     #[non_exhaustive]

@@ -89,7 +89,7 @@ pub fn generate(
     mut observer: impl FnMut(Event),
 ) -> Result<Generation> {
     let (workers, precision, budgets) = hardware(options, &mut observer)?;
-    let mut trained = Trained::find(model.as_ref(), options.base.as_deref(), &mut observer)?;
+    let mut trained = Trained::find(model.as_ref(), options.base.as_deref(), &[], &mut observer)?;
     if options.raw {
         trained.settings.chat_template = ChatTemplate::None;
     }

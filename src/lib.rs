@@ -26,6 +26,8 @@
 mod budgets;
 mod data;
 mod error;
+mod evaluate;
+mod evaluation;
 mod event;
 mod example;
 mod fingerprint;
@@ -48,6 +50,8 @@ mod workers;
 
 pub use data::Data;
 pub use error::{Error, ErrorKind};
+pub use evaluate::{EvaluateOptions, evaluate};
+pub use evaluation::Evaluation;
 pub use event::Event;
 pub use example::Example;
 pub use generate::{GenerateOptions, Generation, generate};

@@ -6,6 +6,7 @@ use rpipe_engine::{Merge, ModelConfig, Notice, Precision, Tuned, human_budget, h
 
 use crate::Event;
 use crate::error::{Error, Result};
+use crate::report::card::{Kind, card};
 use crate::save::Draft;
 use crate::trained::Trained;
 
@@ -18,7 +19,7 @@ pub struct MergeOptions {
 }
 
 /// Adds the adapter of `run` to its base model, and saves the result in `folder` with the tokenizer,
-/// the template and the generation config. `run` is a run's folder, one of its checkpoints, or an
+/// the template, the generation config and a card. `run` is a run's folder, one of its checkpoints, or an
 /// adapter's folder.
 ///
 /// The tensors keep their names and float types, and each value is rounded once. The memory that
@@ -32,7 +33,7 @@ pub fn merge(
 ) -> Result<()> {
     let folder = folder.as_ref();
     check_unused(folder)?;
-    let trained = Trained::find(run.as_ref(), options.base.as_deref(), &mut observer)?;
+    let trained = Trained::find(run.as_ref(), options.base.as_deref(), &[], &mut observer)?;
     let Some(adapter) = trained.open_adapter()? else {
         return Err(Error::setup(
             format!("{} has no adapter to merge", run.as_ref().display()),
@@ -43,13 +44,14 @@ pub fn merge(
     let model = Tuned::structure(config, Some(&adapter), Precision::F32)?;
     let mut merge = Merge::new(trained.open_weights(model, Some(adapter), &mut observer)?)?;
     let changes = merge.unties().then(|| ("tie_word_embeddings".into(), false.into()));
-    let Trained { settings, tokenizer, base, .. } = &trained;
-    let files = rpipe_recipes::merged_files(
+    let Trained { recipe, settings, tokenizer, base, .. } = &trained;
+    let mut files = rpipe_recipes::merged_files(
         settings,
         tokenizer,
         base.path(),
         changes.into_iter().collect(),
     )?;
+    files.push(card(Kind::Merged, settings, recipe.as_ref(), &trained.history()));
 
     let needed = merge.bytes() + files.iter().map(|file| file.contents.len() as u64).sum::<u64>();
     let absolute = std::path::absolute(folder).unwrap_or_else(|_| folder.into());

@@ -41,14 +41,27 @@ impl Outlook {
         self.outline.run_tokens / self.tokens_per_second()
     }
 
-    /// How many checkpoints the run saves, if it takes `slack` times as long as planned.
+    /// The steps between evaluations, if there are held-out rows.
+    pub fn eval_every(&self) -> Option<u64> {
+        let (train, Outline { counts, held_out, .. }) = (&self.recipe.0.train, &self.outline);
+        let epoch = counts.examples.div_ceil(train.batch_size) as u64;
+        (held_out.examples > 0).then(|| train.eval_every.unwrap_or(epoch))
+    }
+
+    /// The most checkpoints that the run saves, if it takes `slack` times as long as planned.
     pub fn saves(&self, slack: f64) -> u64 {
         let most = self.outline.steps - 1;
-        match self.recipe.0.output.save_every {
+        let regular = match self.recipe.0.output.save_every {
             SaveEvery::Steps(steps) => most / steps,
-            SaveEvery::Seconds(time) => most.min((slack * self.total_seconds()) as u64 / time),
-            SaveEvery::Never => 0,
-        }
+            SaveEvery::Seconds(time) => (slack * self.total_seconds()) as u64 / time,
+            SaveEvery::Never => return 0,
+        };
+        most.min(regular.saturating_add(self.eval_every().map_or(0, |every| most / every)))
+    }
+
+    /// The newest, and the best.
+    pub fn kept_checkpoints(&self) -> u64 {
+        self.recipe.0.output.keep_checkpoints as u64 + u64::from(self.eval_every().is_some())
     }
 
     /// By the steps, by filling the scratch file at the start, by checkpoints and by the result.
@@ -148,6 +161,10 @@ impl fmt::Display for Outlook {
         writeln!(f, "trained  {what}, {} weights", model.trained_parameters())?;
         let (examples, tokens, targets) = (counts.examples, counts.tokens, counts.target_tokens);
         writeln!(f, "data     {examples} examples, {tokens} tokens, {targets} targets")?;
+        if let Some(every) = self.eval_every() {
+            let (rows, s) = (self.outline.held_out.examples, if every == 1 { "" } else { "s" });
+            writeln!(f, "         {rows} more are held out, and evaluated every {every} step{s}")?;
+        }
         let names = hardware.workers.chunk_by(|a, b| a.name == b.name).map(|alike| match alike {
             [one] => one.name.clone(),
             _ => format!("{} × {}", alike.len(), alike[0].name),
@@ -171,7 +188,11 @@ impl fmt::Display for Outlook {
                 writeln!(f, "saves    a checkpoint of {size}, only if cut short")?
             }
             (every, kept) => {
-                writeln!(f, "saves    a checkpoint of {size} every {every}, and keeps {kept}")?
+                let best = self.eval_every().map_or("", |_| " and the best");
+                writeln!(
+                    f,
+                    "saves    a checkpoint of {size} every {every}, and keeps {kept}{best}"
+                )?
             }
         }
         let bound = bound_name(self.forecast.bottleneck);

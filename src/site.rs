@@ -109,11 +109,33 @@ impl Site {
         model: &Arc<Model>,
         outline: &Outline,
     ) -> Result<Blueprint> {
+        let (trained, held_out) = (outline.counts.longest, outline.held_out.longest);
+        if held_out > trained {
+            // The sizes settle the order of sums, so held-out rows have no say in them if that fits.
+            let (mut alone, mut kept) = (recipe.clone(), recipe.clone());
+            self.fit_rows(&mut alone, model, outline, trained)?;
+            kept.hardware.micro_batch_tokens = alone.hardware.micro_batch_tokens;
+            kept.hardware.round_size = alone.hardware.round_size;
+            if let Ok(blueprint) = self.fit_rows(&mut kept, model, outline, held_out) {
+                *recipe = kept;
+                return Ok(blueprint);
+            }
+        }
+        self.fit_rows(recipe, model, outline, trained.max(held_out))
+    }
+
+    fn fit_rows(
+        &self,
+        recipe: &mut Recipe,
+        model: &Arc<Model>,
+        outline: &Outline,
+        longest_row: usize,
+    ) -> Result<Blueprint> {
         let (counts, model) = (outline.counts, Arc::clone(model));
         let shape = StepShape {
             steps: outline.samples.clone(),
             target_share: counts.target_tokens as f64 / counts.tokens as f64,
-            longest_row: counts.longest,
+            longest_row,
         };
         let mode = match recipe.train.update {
             Update::Exact => UpdateMode::Exact,

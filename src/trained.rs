@@ -4,13 +4,15 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rpipe_engine::{Adapter, Checkpoint, Model, Tuned};
+use rpipe_engine::{Adapter, Checkpoint, Model, RECORD, Resume, Tuned, Unusable};
 use rpipe_recipes::hub::{self, Hub, ModelFolder};
 use rpipe_recipes::{ChatTemplate, ModelPath, Recipe, Weights};
 use serde_json::{Value, json};
 
 use crate::Event;
 use crate::error::{Error, Result};
+use crate::report::history::History;
+use crate::run::{self, Checkpoints};
 
 const RECIPE: &str = "recipe.toml";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
@@ -32,20 +34,30 @@ pub(crate) struct Trained {
     pub adapter: Option<PathBuf>,
     /// The folder with the tokenizer and the template.
     pub tokenizer: PathBuf,
+    /// Its run's folder, and its step if it is a checkpoint.
+    origin: Option<(PathBuf, Option<u64>)>,
 }
 
 impl Trained {
-    /// `base` takes the place of the model that an adapter names.
-    pub fn find(name: &Path, base: Option<&Path>, observer: &mut dyn FnMut(Event)) -> Result<Self> {
+    /// `base` takes the place of the model that an adapter names. `overrides` change the recipe.
+    pub fn find(
+        name: &Path,
+        base: Option<&Path>,
+        overrides: &[String],
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
         let help = "give a run's folder, one of its checkpoints, an adapter's or a model's folder, or \
                     a hub name as owner/name";
-        let (own, recipe) = match locate(name, help)? {
+        let (own, recipe, origin) = match locate(name, help)? {
             ModelPath::Folder(folder) => {
-                let folder = with_weights(folder, help, observer)?;
-                let recipe = recipe_of(&folder);
-                (ModelPath::Folder(folder), recipe)
+                let (folder, step) = with_weights(folder, help, observer)?;
+                let origin = run_of(&folder, step).map(|run| (run.to_owned(), step));
+                let home =
+                    if step.is_some() { Some(&folder) } else { origin.as_ref().map(|it| &it.0) };
+                let recipe = home.map(|home| home.join(RECIPE)).filter(|file| file.is_file());
+                (ModelPath::Folder(folder), recipe, origin)
             }
-            on_hub => (on_hub, None),
+            on_hub => (on_hub, None, None),
         };
         let adapter = match &own {
             ModelPath::Folder(folder) if folder.join(ADAPTER_CONFIG).is_file() => {
@@ -61,7 +73,8 @@ impl Trained {
                 return Err(Error::setup(problem, "leave out --base"));
             }
         };
-        let recipe = recipe.map(|file| load_recipe(&file, chosen.as_ref())).transpose()?;
+        let recipe =
+            recipe.map(|file| load_recipe(&file, chosen.as_ref(), overrides)).transpose()?;
         let mut settings = match (&recipe, chosen) {
             (Some(recipe), _) => recipe.model.clone(),
             (None, Some(path)) => defaults(path, None),
@@ -78,7 +91,14 @@ impl Trained {
             settings.chat_template = ChatTemplate::Model;
         }
         let tokenizer = saved.unwrap_or_else(|| base.path().into());
-        Ok(Self { recipe, settings, base, adapter, tokenizer })
+        Ok(Self { recipe, settings, base, adapter, tokenizer, origin })
+    }
+
+    /// The steps that led to it, if its run's metrics are at hand.
+    pub fn history(&self) -> History {
+        let read =
+            |(run, step): &(PathBuf, Option<u64>)| run::history(run, step.unwrap_or(u64::MAX)).ok();
+        self.origin.as_ref().and_then(read).unwrap_or_default()
     }
 
     /// The adapter, if there is one.
@@ -130,58 +150,74 @@ fn is_run(folder: &Path) -> bool {
     folder.join(RECIPE).is_file() && RUN_MARKS.iter().any(|name| folder.join(name).is_file())
 }
 
-/// `folder` itself, or if it is a run's, its result or else its newest checkpoint.
-fn with_weights(folder: PathBuf, help: &str, observer: &mut dyn FnMut(Event)) -> Result<PathBuf> {
+/// `folder` itself, or if it is a run's, its result or else its newest sound checkpoint. A
+/// checkpoint comes with its step.
+fn with_weights(
+    folder: PathBuf,
+    help: &str,
+    observer: &mut dyn FnMut(Event),
+) -> Result<(PathBuf, Option<u64>)> {
     let shown = folder.display();
+    if folder.join(RECORD).is_file() {
+        return match Resume::open(&folder) {
+            Ok(checkpoint) => Ok((folder, Some(checkpoint.step()))),
+            Err(Unusable::Newer(refusal)) => Err(refusal.into()),
+            Err(Unusable::Damaged(damage)) => {
+                Err(Error::setup(format!("{shown} is damaged: {damage}"), "use another checkpoint"))
+            }
+        };
+    }
     if !is_run(&folder) {
         let problem =
             format!("{shown} is not a run, and has no {ADAPTER_CONFIG} or {MODEL_CONFIG}");
-        return if has_weights(&folder) { Ok(folder) } else { Err(Error::setup(problem, help)) };
+        return if has_weights(&folder) {
+            Ok((folder, None))
+        } else {
+            Err(Error::setup(problem, help))
+        };
     }
     // A LoRA run may share its folder with the user's own `model`, so the recipe must say which.
-    let method =
-        load_recipe(&folder.join(RECIPE), Some(&ModelPath::Folder(folder.clone())))?.train.method;
+    let method = load_recipe(&folder.join(RECIPE), Some(&ModelPath::Folder(folder.clone())), &[])?
+        .train
+        .method;
     let result = folder.join(RESULTS[usize::from(method != rpipe_recipes::Method::Lora)]);
     if has_weights(&result) {
-        return Ok(result);
+        return Ok((result, None));
     }
-    let checkpoints = fs::read_dir(folder.join("checkpoints")).into_iter().flatten().flatten();
-    let steps = checkpoints.filter(|entry| has_weights(&entry.path())).filter_map(|entry| {
-        Some((
-            entry.file_name().to_str()?.strip_prefix("step-")?.parse::<u64>().ok()?,
-            entry.path(),
-        ))
-    });
-    let Some((step, newest)) = steps.max() else {
+    let Some(newest) = Checkpoints::of(&folder).newest_sound(observer)? else {
         return Err(Error::setup(
             format!("the run in {shown} has no result and no checkpoint"),
             "wait for its first checkpoint, or train it with rpipe finetune",
         ));
     };
+    let step = newest.step();
     observer(Event::Warning {
         problem: &format!(
             "the run in {shown} is unfinished, so its checkpoint of step {step} is used"
         ),
         help: "wait for it to end, or finish it with rpipe finetune --resume",
     });
-    Ok(newest)
+    Ok((newest.folder().into(), Some(step)))
 }
 
-/// The recipe of a checkpoint, or of the run whose result `folder` is.
-fn recipe_of(folder: &Path) -> Option<PathBuf> {
-    let is_result = RESULTS.iter().any(|name| folder.ends_with(name));
-    let run = folder.parent().filter(|run| is_result && is_run(run));
-    let checkpoint = Some(folder).filter(|folder| folder.join("checkpoint.json").is_file());
-    checkpoint.or(run).map(|home| home.join(RECIPE)).filter(|file| file.is_file())
+/// The run whose result or checkpoint `folder` is.
+fn run_of(folder: &Path, step: Option<u64>) -> Option<&Path> {
+    let run = match step {
+        Some(step) => {
+            folder.ancestors().nth(2).filter(|run| Checkpoints::of(run).place(step) == folder)
+        }
+        None => folder.parent().filter(|_| RESULTS.iter().any(|name| folder.ends_with(name))),
+    };
+    run.filter(|run| is_run(run))
 }
 
 /// With `model` in place of the one that the run began with, which then need not be there.
-fn load_recipe(file: &Path, model: Option<&ModelPath>) -> Result<Recipe> {
-    let overrides = model.into_iter().flat_map(|model| {
+fn load_recipe(file: &Path, model: Option<&ModelPath>, overrides: &[String]) -> Result<Recipe> {
+    let moved = model.into_iter().flat_map(|model| {
         let path = format!("model.path={}", json!(model.to_string()));
         [path, "model.revision=main".into(), "model.weights=checkpoint".into()]
     });
-    Recipe::load(file, &overrides.collect::<Vec<_>>()).map_err(|error| {
+    Recipe::load(file, &Vec::from_iter(overrides.iter().cloned().chain(moved))).map_err(|error| {
         let lacks_base = model.is_none() && error.problem.contains("model.path");
         Error::setup(error.problem, if lacks_base { NAME_THE_BASE.into() } else { error.help })
     })

@@ -30,7 +30,10 @@ impl Trainer {
     /// Fetches and loads the weights, and allocates all the memory and scratch space that the run
     /// will use.
     pub fn new(job: &Job, mut observer: impl FnMut(Event)) -> Result<Self> {
-        Self::load(job, &fetch_weights(job, &mut observer)?, None, &mut observer)
+        let weights = fetch_weights(job, &mut observer)?;
+        let trainer = Self::load(job, &weights, None, &mut observer)?;
+        warn_of_untrained_end(job, &weights, &mut observer);
+        Ok(trainer)
     }
 
     /// `resume` must be of this job.
@@ -53,7 +56,6 @@ impl Trainer {
             (Arc::clone(&job.outlook.blueprint), workers::open(&job.devices)?);
         let start = Start { weights, adapter: job.start.as_ref(), resume };
         let engine = rpipe_engine::Trainer::new(blueprint, devices, start, settings)?;
-        warn_of_untrained_end(job, weights, observer);
         let mut trainer = Self { engine, base: job.base.clone(), companions };
         trainer.poll_events(observer);
         Ok(trainer)
@@ -127,7 +129,7 @@ pub(crate) fn fetch_weights(job: &Job, observer: &mut dyn FnMut(Event)) -> Resul
 }
 
 /// With a frozen head, nothing can tell a token that was never trained from the others like it.
-fn warn_of_untrained_end(job: &Job, weights: &Weights, observer: &mut dyn FnMut(Event)) {
+pub(crate) fn warn_of_untrained_end(job: &Job, weights: &Weights, observer: &mut dyn FnMut(Event)) {
     let (model, Weights::Checkpoint(files)) = (&job.outlook.blueprint.model, weights) else {
         return;
     };

@@ -1,11 +1,10 @@
 //! The `README.md` that goes with a result. It is made to be shared, so it holds no local path.
 
-use rpipe_recipes::{ModelPath, Weights};
+use rpipe_recipes::{Model, ModelPath, Recipe, SavedFile, Weights};
 use serde_json::Value;
 
-use super::metrics::{curve, total};
+use super::history::History;
 use super::text::{code_block, code_span, counted, figure, file_name, percent};
-use crate::Recipe;
 
 /// The most evaluations that the table shows.
 const MOST_ROWS: usize = 10;
@@ -21,12 +20,21 @@ pub(crate) enum Kind {
     Merged,
 }
 
-/// `base` is the hub name or the folder of the model that training started from.
-pub(crate) fn card(recipe: &Recipe, kind: Kind, base: &str, lines: &[Value]) -> String {
-    let model = &recipe.0.model;
-    let hub_name = Some(base).filter(|_| model.path == ModelPath::Hub(base.into()));
-    let (name, sections) = (code_span(file_name(base)), public_sections(recipe));
-    // A hub name was checked when the recipe was read, and has nothing that a link would misread.
+/// `model` is the one that training started from. An adapter from elsewhere has no `recipe`.
+pub(crate) fn card(
+    kind: Kind,
+    model: &Model,
+    recipe: Option<&Recipe>,
+    history: &History,
+) -> SavedFile {
+    SavedFile { name: "README.md".into(), contents: text(kind, model, recipe, history).into() }
+}
+
+fn text(kind: Kind, model: &Model, recipe: Option<&Recipe>, history: &History) -> String {
+    let base = model.path.to_string();
+    let hub_name = matches!(model.path, ModelPath::Hub(_)).then_some(&*base);
+    let (name, sections) = (code_span(file_name(&base)), recipe.map(public_sections));
+    // A hub name was checked when it was read, and has nothing that a link would misread.
     let source =
         hub_name.map_or(name.clone(), |hub| format!("[`{hub}`](https://huggingface.co/{hub})"));
     let (title, what) = match kind {
@@ -36,19 +44,25 @@ pub(crate) fn card(recipe: &Recipe, kind: Kind, base: &str, lines: &[Value]) -> 
     };
 
     let mut parts = vec![front_matter(kind, hub_name), format!("# {title} {name}")];
-    parts.push(format!("{what}, trained with rpipe on {}{}.", data(&sections), length(lines)));
+    parts.push(match &sections {
+        Some(sections) => {
+            format!("{what}, trained with rpipe on {}{}.", data(sections), length(history))
+        }
+        None => format!("{what} with rpipe."),
+    });
     parts.push(match model.weights {
         Weights::Checkpoint => "The licences of the base model and of the data still apply.".into(),
         Weights::Random => "**It started from random weights, and is only a benchmark.**".into(),
     });
     parts.extend(["## Use".into(), code_block("python", &usage(kind, hub_name))]);
-    if let Some(system) = &recipe.0.data.system {
+    if let Some(system) = recipe.and_then(|recipe| recipe.data.system.as_ref()) {
         parts.push("Rows with no system prompt of their own were given this one:".into());
         parts.push(code_block("text", system));
     }
-    let results = Vec::from_iter([training_loss(lines), evaluations(lines)].into_iter().flatten());
+    let results =
+        Vec::from_iter([training_loss(history), evaluations(history)].into_iter().flatten());
     parts.extend((!results.is_empty()).then(|| format!("## Results\n\n{}", results.join("\n\n"))));
-    parts.extend(["## Recipe".into(), code_block("toml", &to_toml(&sections))]);
+    parts.extend(sections.map(|it| format!("## Recipe\n\n{}", code_block("toml", &to_toml(&it)))));
     parts.join("\n\n") + "\n"
 }
 
@@ -105,9 +119,9 @@ fn data(sections: &toml::Table) -> String {
     }
 }
 
-fn length(lines: &[Value]) -> String {
-    curve(lines, "loss").last().map_or_else(String::new, |last| {
-        let tokens = counted(total(lines, "tokens") as u64, "token");
+fn length(history: &History) -> String {
+    history.loss.last.map_or_else(String::new, |last| {
+        let tokens = counted(history.tokens, "token");
         format!(" for {} ({tokens})", counted(last.step, "step"))
     })
 }
@@ -134,25 +148,22 @@ fn usage(kind: Kind, hub_name: Option<&str>) -> String {
     )
 }
 
-fn training_loss(lines: &[Value]) -> Option<String> {
-    let losses = curve(lines, "loss");
-    let [first, last] = [losses.first()?, losses.last()?]
+fn training_loss(history: &History) -> Option<String> {
+    let [first, last] = [history.loss.first?, history.loss.last?]
         .map(|point| format!("{} at step {}", figure(point.figure), point.step));
-    let both = if losses.len() == 1 { last } else { format!("{first}, and {last}") };
+    let both = if first == last { last } else { format!("{first}, and {last}") };
     Some(format!("The training loss was {both}."))
 }
 
 /// A table of the first evaluation, the last, and some spread evenly between them.
-fn evaluations(lines: &[Value]) -> Option<String> {
-    let all = Vec::from_iter(lines.iter().filter(|line| line.get("eval_loss").is_some()));
+fn evaluations(history: &History) -> Option<String> {
+    let all = &history.evaluations;
     let (last, rows) = (all.len().checked_sub(1)?, all.len().min(MOST_ROWS));
-    let rows = (0..rows).map(|row| all[row * last / (rows - 1).max(1)]).filter_map(|line| {
-        let step = line["step"].as_u64()?;
-        let [loss, perplexity] =
-            ["eval_loss", "eval_perplexity"].map(|key| figure(line[key].as_f64()));
-        let accuracy = percent(line["eval_accuracy"].as_f64());
+    let rows = (0..rows).map(|row| all[row * last / (rows - 1).max(1)]).map(|it| {
+        let (step, accuracy) = (it.step, percent(it.accuracy));
+        let [loss, perplexity] = [it.loss, it.perplexity].map(figure);
         let before = if step == 0 { " (before training)" } else { "" };
-        Some(format!("\n| {step}{before} | {loss} | {perplexity} | {accuracy} |"))
+        format!("\n| {step}{before} | {loss} | {perplexity} | {accuracy} |")
     });
     let head = "| Step | Held-out loss | Perplexity | Token accuracy |\n|---|---|---|---|";
     Some(format!("{head}{}", String::from_iter(rows)))
@@ -169,6 +180,10 @@ mod tests {
 
     const HUB_NAME: &str = "Qwen/Qwen3-1.7B";
 
+    fn card(recipe: &Recipe, kind: Kind, lines: Vec<Value>) -> String {
+        text(kind, &recipe.model, Some(recipe), &History::from_iter(lines))
+    }
+
     fn ready_made() -> Recipe {
         Recipe::load("recipes/qwen3-1.7b-lora-1x3060.toml", &[]).unwrap()
     }
@@ -180,7 +195,7 @@ mod tests {
             (Kind::Model, "finetune", "transformers", "AutoModelForCausalLM"),
             (Kind::Merged, "finetune", "transformers", "AutoModelForCausalLM"),
         ] {
-            let card = card(&ready_made(), kind, HUB_NAME, &[]);
+            let card = card(&ready_made(), kind, Vec::new());
             let start = format!(
                 "---\nbase_model: \"{HUB_NAME}\"\nbase_model_relation: {relation}\nlibrary_name: {library}\n"
             );
@@ -197,7 +212,7 @@ mod tests {
             lines.push(json!({ "step": step, "loss": (step < 500).then_some(2.5), "tokens": 10 }));
             lines.push(json!({ "step": step, "eval_loss": 1.0, "eval_perplexity": 2.75 }));
         }
-        let card = card(&ready_made(), Kind::Adapter, HUB_NAME, &lines);
+        let card = card(&ready_made(), Kind::Adapter, lines);
         for part in [
             "for 500 steps (5,000 tokens)",
             "2.500 at step 1, and not finite at step 500",
@@ -226,7 +241,7 @@ mod tests {
             );
             fs::write(folder.path().join("recipe.toml"), text).unwrap();
             let recipe = Recipe::load(folder.path().join("recipe.toml"), &[]).unwrap();
-            card(&recipe, Kind::Adapter, base.to_str().unwrap(), &[])
+            card(&recipe, Kind::Adapter, Vec::new())
         };
         // The structure of a card, and the text that it shows.
         let parse = |card: &str| {

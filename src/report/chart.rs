@@ -3,7 +3,7 @@
 //! The curves stretch to the page's width. Labels are placed in percent outside of them, and so
 //! keep their size on a phone.
 
-use super::metrics::Point;
+use super::series::{Group, Series};
 use super::text::{count, figure};
 
 /// The most points of a curve that are drawn.
@@ -19,7 +19,7 @@ pub(super) struct Curve<'a> {
     pub name: &'a str,
     /// The style sheet's class for its colour.
     pub class: &'a str,
-    pub points: &'a [Point],
+    pub series: &'a Series,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,36 +27,6 @@ pub(super) enum Scale {
     FromZero,
     /// Around the figures, and logarithmic if they span more than two powers of ten.
     Fitted,
-}
-
-/// Neighbouring points that are drawn as one.
-struct Group {
-    steps: [u64; 2],
-    /// The lowest, the mean and the highest of the finite figures.
-    figures: Option<[f64; 3]>,
-    has_gap: bool,
-}
-
-impl Group {
-    fn split(points: &[Point], most: usize) -> Vec<Self> {
-        points.chunks(points.len().div_ceil(most).max(1)).map(Self::of).collect()
-    }
-
-    fn of(points: &[Point]) -> Self {
-        // Within an f32's range, no sum or span of figures overflows.
-        let finite = points.iter().filter_map(|point| Some(point.figure?.clamp(-3e38, 3e38)));
-        let (count, sum) = (finite.clone().count(), finite.clone().sum::<f64>());
-        let ends = finite.clone().reduce(f64::min).zip(finite.reduce(f64::max));
-        Self {
-            steps: [points[0].step, points[points.len() - 1].step],
-            figures: ends.map(|(low, high)| [low, sum / count as f64, high]),
-            has_gap: count < points.len(),
-        }
-    }
-
-    fn middle(&self) -> f64 {
-        (self.steps[0] as f64 + self.steps[1] as f64) / 2.0
-    }
 }
 
 struct Axis {
@@ -134,12 +104,13 @@ struct Axes {
 
 /// A `<figure>`, or nothing if no curve has a point. The pointer reads the first curve that has.
 pub(super) fn chart(title: &str, curves: &[Curve], scale: Scale) -> String {
-    let curves = Vec::from_iter(curves.iter().filter(|curve| !curve.points.is_empty()));
-    let Some(last) = curves.iter().flat_map(|curve| curve.points).map(|at| at.step).max() else {
+    let curves = Vec::from_iter(curves.iter().filter(|curve| curve.series.last.is_some()));
+    let Some(last) = curves.iter().filter_map(|curve| curve.series.last).map(|at| at.step).max()
+    else {
         return String::new();
     };
-    let groups = Vec::from_iter(curves.iter().map(|curve| Group::split(curve.points, MOST_POINTS)));
-    let figures = groups.iter().flatten().filter_map(|group| group.figures).flatten();
+    let groups = Vec::from_iter(curves.iter().map(|curve| curve.series.groups(MOST_POINTS)));
+    let figures = groups.iter().flatten().filter_map(Group::figures).flatten();
     let [low, high] = [f64::min, f64::max].map(|end| figures.clone().reduce(end).unwrap_or(0.0));
     let axes = Axes { x: Axis::of_steps(last), y: Axis::of_figures(low, high, scale) };
 
@@ -147,7 +118,7 @@ pub(super) fn chart(title: &str, curves: &[Curve], scale: Scale) -> String {
     for Curve { name, class, .. } in curves.iter().filter(|_| curves.len() > 1) {
         keys += &format!(r#"<span class="key"><i class="{class}"></i>{name}</span>"#);
     }
-    if groups.iter().flatten().any(|group| group.has_gap) {
+    if groups.iter().flatten().any(Group::has_gap) {
         keys += r#"<span class="key"><i class="fault"></i>not finite</span>"#;
     }
     if axes.y.is_logarithmic {
@@ -159,7 +130,7 @@ pub(super) fn chart(title: &str, curves: &[Curve], scale: Scale) -> String {
          <svg role=\"img\" aria-label=\"{title}, by step\">\n{}\n{}\n{}\n</svg></div></figure>\n",
         axes.grid(),
         String::from_iter(drawn),
-        axes.readings(&Group::split(curves[0].points, MOST_READINGS)),
+        axes.readings(&curves[0].series.groups(MOST_READINGS)),
     )
 }
 
@@ -191,10 +162,11 @@ impl Axes {
     fn curve(&self, class: &str, groups: &[Group]) -> String {
         let (mut line, mut band, mut gaps) = (String::new(), String::new(), String::new());
         let place = |group: &Group, which: usize| {
-            let (x, y) = (self.across(group.middle()), self.down(group.figures?[which]));
+            let (x, y) = (self.across(group.middle()), self.down(group.figures()?[which]));
             Some(format!("{:.1},{:.0} ", x * SIDE / 100.0, y * SIDE / 100.0))
         };
-        for unbroken in groups.split(|group| group.figures.is_none()).filter(|run| !run.is_empty())
+        for unbroken in
+            groups.split(|group| group.figures().is_none()).filter(|run| !run.is_empty())
         {
             let [low, mean, high] = [0, 1, 2]
                 .map(|which| Vec::from_iter(unbroken.iter().filter_map(|at| place(at, which))));
@@ -204,11 +176,11 @@ impl Axes {
                 band += &format!("M{}{}z", low.concat(), String::from_iter(high.into_iter().rev()));
             }
         }
-        for group in groups.iter().filter(|group| group.has_gap) {
+        for group in groups.iter().filter(|group| group.has_gap()) {
             gaps += &format!("M{:.1},{SIDE}v-60", self.across(group.middle()) * SIDE / 100.0);
         }
         let dots = groups.iter().filter(|_| groups.len() <= MOST_DOTS).filter_map(|group| {
-            let (x, y) = (self.across(group.middle()), self.down(group.figures?[1]));
+            let (x, y) = (self.across(group.middle()), self.down(group.figures()?[1]));
             Some(format!(r#"<circle cx="{x:.2}%" cy="{y:.2}%" r="3"/>"#))
         });
         format!(
@@ -229,7 +201,7 @@ impl Axes {
                 [first, last] if first == last => format!("step {first}:"),
                 [first, last] => format!("steps {first} to {last}: mean"),
             };
-            let figure = figure(group.figures.map(|[_, mean, _]| mean));
+            let figure = figure(group.figures().map(|[_, mean, _]| mean));
             // Each column reaches to the right edge, and the next covers all but its own part.
             format!(
                 "<g class=\"reading\"><rect x=\"{left:.1}%\" width=\"{width:.1}%\" height=\"100%\"/>\
@@ -244,11 +216,12 @@ impl Axes {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::report::series::Point;
 
     fn drawn(figures: impl IntoIterator<Item = Option<f64>>, scale: Scale) -> String {
-        let points =
-            Vec::from_iter((1..).zip(figures).map(|(step, figure)| Point { step, figure }));
-        chart("Loss", &[Curve { name: "", class: "", points: &points }], scale)
+        let series =
+            Series::from_iter((1..).zip(figures).map(|(step, figure)| Point { step, figure }));
+        chart("Loss", &[Curve { name: "", class: "", series: &series }], scale)
     }
 
     #[test]

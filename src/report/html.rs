@@ -1,25 +1,22 @@
 //! A run's `report.html`: one file, with no script and nothing to fetch.
 
-use serde_json::Value;
-
 use super::chart::{Curve, Scale, chart};
-use super::metrics::{Point, curve, derived, lowest, tokens_per_second, total};
+use super::history::History;
 use super::resources;
+use super::series::Series;
 use super::text::{count, counted, escape, figure, file_name, percent};
 use crate::outlook::human_time;
 use crate::{Job, Trace};
 
 const STYLE: &str = include_str!("style.css");
 
-/// The report of a run whose `metrics.jsonl` has these `lines`. With no `trace`, the timeline is the plan's.
-pub(crate) fn html(job: &Job, lines: &[Value], trace: Option<&Trace>) -> String {
+/// With no `trace`, the timeline is the plan's.
+pub(crate) fn html(job: &Job, history: &History, trace: Option<&Trace>) -> String {
     let recipe = job.recipe();
     let name = escape(file_name(&recipe.output_dir().to_string_lossy()));
     let what = if recipe.trains_adapter() { "A LoRA adapter for" } else { "A full fine-tune of" };
     let model = escape(&recipe.0.model.path.to_string());
-    let (losses, held_out) = (curve(lines, "loss"), curve(lines, "eval_loss"));
-    let (faults, tiles) = (faults(lines, &losses), tiles(job, lines, &losses, &held_out));
-    let curves = curves(lines, &losses, &held_out);
+    let (faults, tiles, curves) = (faults(history), tiles(job, history), curves(history));
     let (time, memory) = (resources::time(&job.outlook, trace), resources::memory(&job.outlook));
     let (plan, recipe) = (escape(&job.to_string()), escape(&recipe.to_toml()));
     let version = env!("CARGO_PKG_VERSION");
@@ -51,9 +48,8 @@ pub(crate) fn html(job: &Job, lines: &[Value], trace: Option<&Trace>) -> String 
     )
 }
 
-fn faults(lines: &[Value], losses: &[Point]) -> String {
-    let skipped = lines.iter().filter(|line| line["skipped"] == true).count() as u64;
-    let diverged = losses.last().is_some_and(|last| last.figure.is_none());
+fn faults(history: &History) -> String {
+    let (skipped, diverged) = (history.skipped, history.has_diverged());
     let faults = [
         diverged
             .then(|| "The last step's loss is not finite: the run has probably diverged.".into()),
@@ -66,62 +62,56 @@ fn faults(lines: &[Value], losses: &[Point]) -> String {
 }
 
 /// The run's figures at a glance.
-fn tiles(job: &Job, lines: &[Value], losses: &[Point], held_out: &[Point]) -> String {
+fn tiles(job: &Job, history: &History) -> String {
     let tile = |name: &str, value: String, note: String| {
         format!("<div><dt>{name}</dt><dd>{value}</dd><dd class=\"note\">{note}</dd></div>\n")
     };
-    let change = |name, points: &[Point], show: fn(Option<f64>) -> String| match points {
-        [] => String::new(),
-        [only] => tile(name, show(only.figure), format!("at step {}", count(only.step))),
-        [first, .., last] => {
-            let note = format!("from {} at step {}", show(first.figure), count(first.step));
-            tile(name, show(last.figure), note)
-        }
+    let change = |name, series: &Series, show: fn(Option<f64>) -> String| {
+        let Some((first, last)) = series.first.zip(series.last) else { return String::new() };
+        let from =
+            if first == last { String::new() } else { format!("from {} ", show(first.figure)) };
+        tile(name, show(last.figure), format!("{from}at step {}", count(first.step)))
     };
-    let mut tiles =
-        change("Training loss", losses, figure) + &change("Held-out loss", held_out, figure);
-    if let Some(best) = lowest(held_out).filter(|best| Some(best) != held_out.last()) {
+    let held_out = history.held_out(|it| it.loss);
+    let mut tiles = change("Training loss", &history.loss, figure)
+        + &change("Held-out loss", &held_out, figure);
+    let last = held_out.last.map(|last| last.step);
+    if let Some(best) = history.best(|_| true).filter(|best| Some(best.step) != last) {
         let note = format!("at step {}", count(best.step));
-        tiles += &tile("Best held-out loss", figure(best.figure), note);
+        tiles += &tile("Best held-out loss", figure(best.loss), note);
     }
-    tiles += &change("Held-out accuracy", &curve(lines, "eval_accuracy"), percent);
-    let done = losses.last().map_or(0, |last| last.step);
+    tiles += &change("Held-out accuracy", &history.held_out(|it| it.accuracy), percent);
+    let done = history.loss.last.map_or(0, |last| last.step);
     tiles += &tile("Steps", count(done), format!("of {}", count(job.steps())));
-    let [tokens, seconds] = ["tokens", "seconds"].map(|key| total(lines, key));
+    let (tokens, seconds) = (history.tokens, history.seconds);
     if seconds > 0.0 {
-        tiles +=
-            &tile("Time", human_time(seconds), format!("for {}", counted(tokens as u64, "token")));
+        tiles += &tile("Time", human_time(seconds), format!("for {}", counted(tokens, "token")));
         let planned = format!("{} planned", figure(Some(job.outlook.tokens_per_second())));
-        tiles += &tile("Tokens a second", figure(Some(tokens / seconds)), planned);
+        tiles += &tile("Tokens a second", figure(Some(tokens as f64 / seconds)), planned);
     }
     tiles
 }
 
-fn curves(lines: &[Value], losses: &[Point], held_out: &[Point]) -> String {
+fn curves(history: &History) -> String {
+    let held_out = &history.held_out(|it| it.loss);
     let both = [
-        Curve { name: "training", class: "blue", points: losses },
-        Curve { name: "held-out", class: "orange", points: held_out },
+        Curve { name: "training", class: "blue", series: &history.loss },
+        Curve { name: "held-out", class: "orange", series: held_out },
     ];
     let loss = chart("Loss", &both, Scale::Fitted);
     if loss.is_empty() {
         return "<p class=\"panel\">No step has ended.</p>\n".into();
     }
     let one =
-        |name, class, points: &[Point], scale| chart(name, &[Curve { name, class, points }], scale);
-    let accuracy =
-        derived(lines, "eval_accuracy", |line| Some(100.0 * line["eval_accuracy"].as_f64()?));
+        |name, class, series: &Series, scale| chart(name, &[Curve { name, class, series }], scale);
+    let accuracy = history.held_out(|it| Some(100.0 * it.accuracy?));
     let others = [
         one("Held-out loss", "orange", held_out, Scale::Fitted),
         one("Held-out token accuracy, %", "orange", &accuracy, Scale::Fitted),
-        one("Learning rate", "blue", &curve(lines, "learning_rate"), Scale::FromZero),
-        one("Gradient norm, before clipping", "blue", &curve(lines, "grad_norm"), Scale::Fitted),
-        one(
-            "Tokens a second",
-            "blue",
-            &derived(lines, "tokens", tokens_per_second),
-            Scale::FromZero,
-        ),
-        one("Loss scale", "blue", &curve(lines, "loss_scale"), Scale::Fitted),
+        one("Learning rate", "blue", &history.learning_rate, Scale::FromZero),
+        one("Gradient norm, before clipping", "blue", &history.grad_norm, Scale::Fitted),
+        one("Tokens a second", "blue", &history.tokens_per_second, Scale::FromZero),
+        one("Loss scale", "blue", &history.loss_scale, Scale::Fitted),
     ];
     format!("<div class=\"charts\">\n{loss}{}</div>\n", others.concat())
 }
@@ -161,7 +151,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let job = job(folder.path(), "<script>\"&lt;\u{202e}\u{1b}");
         let mut trainer = Trainer::new(&job, |_| {}).unwrap();
-        let page = html(&job, &[], Some(&trainer.trace().unwrap()));
+        let page = html(&job, &History::default(), Some(&trainer.trace().unwrap()));
         assert_has(
             &page,
             &["No step has ended", "Planned", "A simulated step", "<b>RAM", "not used"],
@@ -173,11 +163,11 @@ mod tests {
         let handle = trainer.forward_backward(&job.batch(1), 0.0).unwrap();
         trainer.step().unwrap();
         handle.report().unwrap();
-        let mut lines = vec![
+        let mut history = History::from_iter([
             json!({ "step": 0, "eval_loss": 2.0, "eval_accuracy": 0.5 }),
             json!({ "step": 1, "loss": 3.0, "grad_norm": 1.0, "learning_rate": 0.0, "tokens": 90, "seconds": 2.0 }),
-        ];
-        let page = html(&job, &lines, Some(&trainer.trace().unwrap()));
+        ]);
+        let page = html(&job, &history, Some(&trainer.trace().unwrap()));
         assert_has(
             &page,
             &["Traced", "A traced step", "worker 0", "<dd>3.000", "<dd>45.00", "50.0%"],
@@ -185,9 +175,9 @@ mod tests {
         assert_eq!(page.matches("role=\"img\"").count(), 6);
         assert!(!page.contains("class=\"alert\""));
 
-        lines.push(json!({ "step": 2, "loss": null, "grad_norm": null, "skipped": true }));
-        lines.push(json!({ "step": 2, "eval_loss": null, "eval_accuracy": null }));
-        let page = html(&job, &lines, None);
+        history.add(&json!({ "step": 2, "loss": null, "grad_norm": null, "skipped": true }));
+        history.add(&json!({ "step": 2, "eval_loss": null, "eval_accuracy": null }));
+        let page = html(&job, &history, None);
         assert_has(&page, &["diverged", "skipped in 1 step,", "Best held-out loss</dt><dd>2.000"]);
     }
 }

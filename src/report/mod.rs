@@ -5,8 +5,9 @@
 
 pub(crate) mod card;
 mod chart;
+pub(crate) mod history;
 pub(crate) mod html;
-mod metrics;
 mod resources;
+mod series;
 pub(crate) mod tensorboard;
 mod text;

@@ -7,7 +7,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde_json::Value;
 
-use super::metrics::tokens_per_second;
+use super::history::tokens_per_second;
 
 /// Each field's tag, which is transformers' wherever that has one.
 const TAGS: [(&str, &str); 9] = [
@@ -26,19 +26,24 @@ const TAGS: [(&str, &str); 9] = [
 pub(crate) struct Board(File);
 
 impl Board {
-    /// Writes the file anew from the metrics so far. TensorBoard wants `tfevents` in its name.
+    /// Writes the file anew from the metrics so far, which took `seconds`. TensorBoard wants
+    /// `tfevents` in its name.
     ///
     /// A file that is there is rewritten in place, and each line takes the bytes that it took
     /// before, so a TensorBoard that was following a run also follows its resumption.
-    pub(crate) fn create(path: &Path, lines: &[Value]) -> io::Result<Self> {
+    pub(crate) fn create(
+        path: &Path,
+        lines: impl IntoIterator<Item = Value>,
+        seconds: f64,
+    ) -> io::Result<Self> {
         path.parent().map(fs::create_dir_all).transpose()?;
         let mut file = BufWriter::new(File::create(path)?);
         // Lines hold only durations, so their times are counted back from now.
-        let mut time = now() - lines.iter().map(duration).sum::<f64>();
+        let mut time = now() - seconds;
         file.write_all(&record(&[wall_time(time), nested(3, b"brain.Event:2")].concat()))?;
         for line in lines {
-            time += duration(line);
-            file.write_all(&event(line, time).unwrap_or_default())?;
+            time += duration(&line);
+            file.write_all(&event(&line, time).unwrap_or_default())?;
         }
         Ok(Self(file.into_inner()?))
     }
@@ -149,7 +154,7 @@ mod tests {
             json!({ "step": 1, "loss": 2.5, "tokens": 64, "seconds": 10.0 }),
             json!({ "step": 2, "loss": null, "tokens": 64, "seconds": 0.0 }),
         ];
-        let mut board = Board::create(&path, &[]).unwrap();
+        let mut board = Board::create(&path, [], 0.0).unwrap();
         for (count, line) in (2..).zip(&lines) {
             board.add(line).unwrap();
             assert_eq!(events(&path).0.len(), count, "nothing waits in a buffer");
@@ -157,7 +162,7 @@ mod tests {
         board.add(&json!("no step")).unwrap();
         let (unbroken, _) = events(&path);
 
-        Board::create(&path, &lines[..2]).unwrap().add(&lines[2]).unwrap();
+        Board::create(&path, lines[..2].to_vec(), 13.0).unwrap().add(&lines[2]).unwrap();
         let (resumed, times) = events(&path);
         assert_eq!(resumed, unbroken);
         assert_eq!([1, 2].map(|at| (times[at] - times[at - 1]).round()), [3.0, 10.0]);

@@ -9,6 +9,7 @@ use rpipe_engine::{CHECKSUMS, RECORD, Resume, Unusable, sealed_files};
 use super::Tell;
 use crate::Event;
 use crate::error::Result;
+use crate::report::history::History;
 
 pub(crate) struct Checkpoints {
     pub path: PathBuf,
@@ -64,7 +65,7 @@ impl Checkpoints {
     }
 
     /// Names each damaged one that it passes over.
-    pub(super) fn newest_sound(&self, tell: Tell) -> Result<Option<Resume>> {
+    pub fn newest_sound(&self, tell: &mut dyn FnMut(Event)) -> Result<Option<Resume>> {
         for step in self.steps() {
             let place = self.place(step);
             let damage = match Resume::open(&place) {
@@ -75,7 +76,7 @@ impl Checkpoints {
             };
             tell(Event::Warning {
                 problem: &format!("{} is damaged, and is passed over: {damage}", place.display()),
-                help: "check the disk and the RAM; the folder is kept, with -damaged after its name",
+                help: "check the disk and the RAM; a resumed run keeps it, with -damaged after its name",
             });
         }
         Ok(None)
@@ -94,9 +95,11 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Deletes all but the newest `keep`.
-    pub(super) fn prune(&self, keep: usize, tell: Tell) {
-        for step in self.steps().into_iter().skip(keep) {
+    /// Deletes all but the newest `keep`, and the one that was evaluated best.
+    pub(super) fn prune(&self, keep: usize, history: &History, tell: Tell) {
+        let steps = self.steps();
+        let best = history.best(|step| steps.contains(&step)).map(|best| best.step);
+        for step in steps.into_iter().skip(keep).filter(|step| Some(*step) != best) {
             if let Err(cause) = self.delete(step) {
                 let problem = &format!("cannot delete {}: {cause}", self.place(step).display());
                 tell(Event::Warning {

@@ -10,7 +10,9 @@ use super::folder::RunFolder;
 use super::metrics::Metrics;
 use super::{Outcome, RESUME, StopHandle, Tell};
 use crate::error::{Error, Result};
-use crate::{Event, Job, StepHandle, Trainer};
+use crate::report::card::{Kind, card};
+use crate::report::html::html;
+use crate::{Evaluation, Event, Job, StepHandle, Trainer};
 
 pub(super) struct Course<'a> {
     job: &'a Job,
@@ -57,6 +59,9 @@ impl<'a> Course<'a> {
     pub fn run(&mut self, stop: &StopHandle) -> Result<Outcome> {
         loop {
             let done = self.trainer.engine.steps();
+            if self.evaluation_is_due(done) && !self.evaluate(done, stop)? {
+                return self.leave(done);
+            }
             if done == self.job.steps() {
                 self.log()?;
                 return self.finish();
@@ -64,12 +69,11 @@ impl<'a> Course<'a> {
             let next = self.begin(done + 1)?;
             self.log()?;
             if stop.is_asked() {
-                self.save().map_err(|error| error.and_then_try(RESUME))?;
-                self.folder.write_trace(&self.trainer.trace()?)?;
-                return Ok(Outcome::Stopped { step: done });
+                return self.leave(done);
             }
-            if self.save_is_due(done) {
+            if done != self.saved && self.save_is_due(done) {
                 self.try_to_save();
+                self.write_report();
             }
             self.trainer.step()?;
             self.unlogged = Some((done + 1, next));
@@ -108,6 +112,47 @@ impl<'a> Course<'a> {
         Ok(())
     }
 
+    fn evaluation_is_due(&self, done: u64) -> bool {
+        let Some(every) = self.job.outlook.eval_every() else { return false };
+        let is_logged = self.metrics.history.evaluations.last().is_some_and(|it| it.step == done);
+        (done.is_multiple_of(every) || done == self.job.steps()) && !is_logged
+    }
+
+    /// Says whether it got to the end before it was asked to stop.
+    fn evaluate(&mut self, step: u64, stop: &StopHandle) -> Result<bool> {
+        self.log()?;
+        let go_on = |progress: Event| {
+            (self.tell)(progress);
+            !stop.is_asked()
+        };
+        let Some(evaluation) = &Evaluation::of(self.job, &mut self.trainer, go_on)? else {
+            return Ok(false);
+        };
+        self.metrics.add_evaluation(step, evaluation)?;
+        (self.tell)(Event::Evaluated { step, evaluation });
+        let is_best = self.metrics.history.best(|_| true).is_some_and(|best| best.step == step);
+        let saves = self.job.recipe().0.output.save_every != SaveEvery::Never;
+        // The last step's weights are the result.
+        if is_best && saves && step < self.job.steps() {
+            self.try_to_save();
+        }
+        self.write_report();
+        self.logged_at = Instant::now();
+        Ok(true)
+    }
+
+    fn write_report(&mut self) {
+        let page = html(self.job, &self.metrics.history, self.trainer.trace().ok().as_ref());
+        self.folder.write_report(&page, self.tell);
+    }
+
+    fn leave(&mut self, done: u64) -> Result<Outcome> {
+        self.save().map_err(|error| error.and_then_try(RESUME))?;
+        self.folder.write_trace(&self.trainer.trace()?)?;
+        self.write_report();
+        Ok(Outcome::Stopped { step: done })
+    }
+
     fn save_is_due(&self, done: u64) -> bool {
         match self.job.recipe().0.output.save_every {
             SaveEvery::Steps(steps) => done.is_multiple_of(steps),
@@ -140,7 +185,7 @@ impl<'a> Course<'a> {
         self.saved_at = Instant::now();
         saved?;
         self.saved = step;
-        checkpoints.prune(recipe.0.output.keep_checkpoints, self.tell);
+        checkpoints.prune(recipe.0.output.keep_checkpoints, &self.metrics.history, self.tell);
         (self.tell)(Event::Saved { step, checkpoint, seconds: began.elapsed().as_secs_f64() });
         Ok(())
     }
@@ -149,10 +194,14 @@ impl<'a> Course<'a> {
     fn finish(&mut self) -> Result<Outcome> {
         let trace = &self.trainer.trace()?;
         (self.tell)(Event::Ended { trace });
+        self.write_report();
+        let (recipe, history) = (self.job.recipe(), &self.metrics.history);
+        let kind = if recipe.trains_adapter() { Kind::Adapter } else { Kind::Model };
+        let card = [card(kind, &recipe.0.model, Some(&recipe.0), history)];
         let mut save = || {
             self.metrics.sync()?;
             self.folder.write_trace(trace)?;
-            self.folder.save_result(&mut self.trainer, self.tell)
+            self.folder.save_result(&mut self.trainer, &card, self.tell)
         };
         let result = save().map_err(|error| match self.saved {
             0 => error,
@@ -163,11 +212,11 @@ impl<'a> Course<'a> {
         let in_f16 = self.job.recipe().0.train.precision == Precision::F16;
         let (shown, cure) =
             (result.display(), if in_f16 { BEYOND_F16 } else { "lower train.learning_rate" });
-        let problem = if !self.metrics.last_loss_is_finite {
+        let problem = if history.has_diverged() {
             format!(
                 "the last step's loss is not finite, so the result in {shown} has probably diverged"
             )
-        } else if self.metrics.skipped == self.job.steps() {
+        } else if history.skipped == self.job.steps() {
             format!("every step was skipped, so the result in {shown} has learnt nothing")
         } else {
             return Ok(Outcome::Finished { result });

@@ -12,16 +12,19 @@ use super::checkpoints::Checkpoints;
 use super::metrics::Metrics;
 use super::{EarlierRun, Tell};
 use crate::error::{Error, Result};
+use crate::report::html::html;
 use crate::room::{self, Need};
 use crate::{Event, Job, Recipe, Trace, Trainer, save};
 
 const MANIFEST: &str = ".rpipe-run.json";
 const FORMAT: u32 = 1;
 pub(super) const RECIPE: &str = "recipe.toml";
-const METRICS: &str = "metrics.jsonl";
+pub(super) const METRICS: &str = "metrics.jsonl";
+pub(super) const EVENTS: &str = "tensorboard/events.out.tfevents.rpipe";
+const REPORT: &str = "report.html";
 const TRACE: &str = "trace.json";
 /// What every run writes, beside its checkpoints and its result.
-const RECORDS: [&str; 3] = [RECIPE, METRICS, TRACE];
+const RECORDS: [&str; 5] = [RECIPE, METRICS, TRACE, REPORT, EVENTS];
 const ADAPTER: &str = "adapter";
 const MODEL: &str = "model";
 const ELSEWHERE: &str = "set output.dir to another folder";
@@ -113,7 +116,7 @@ impl RunFolder {
         // An old one goes only after a new one is whole, and a signal saves one at any time.
         let count = match output.save_every {
             SaveEvery::Never => 0,
-            _ => (outlook.saves(2.0) + 1).min(output.keep_checkpoints as u64 + 1),
+            _ => (outlook.saves(2.0) + 1).min(outlook.kept_checkpoints() + 1),
         };
         let size = |file: &PathBuf| fs::symlink_metadata(file).map_or(0, |found| found.len());
         let inside = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten();
@@ -190,7 +193,8 @@ impl RunFolder {
             self.list(Vec::new())?;
             self.replace(RECIPE, &recipe_file(job.recipe()).contents)?;
             File::options().append(true).create(true).open(self.path.join(TRACE))?;
-            let metrics = Metrics::open(&self.path.join(METRICS), done)?;
+            let metrics = Metrics::open(&self.path, done)?;
+            self.replace(REPORT, html(job, &metrics.history, None).as_bytes())?;
             save::sync_folder(&self.path).map(|()| metrics)
         };
         start().map_err(|cause| self.unusable(&cause))
@@ -218,8 +222,21 @@ impl RunFolder {
         written.map_err(|cause| unwritable(&self.path.join(TRACE), &cause))
     }
 
-    /// Saves what was trained, and returns its folder.
-    pub fn save_result(&self, trainer: &mut Trainer, tell: Tell) -> Result<PathBuf> {
+    /// A report that cannot be written is no reason to stop.
+    pub fn write_report(&self, page: &str, tell: Tell) {
+        if let Err(cause) = self.replace(REPORT, page.as_bytes()) {
+            let problem = &unwritable(&self.path.join(REPORT), &cause).to_string();
+            tell(Event::Warning { problem, help: "free some space there, or mend the disk" });
+        }
+    }
+
+    /// Saves what was trained with `more` files, and returns its folder.
+    pub fn save_result(
+        &self,
+        trainer: &mut Trainer,
+        more: &[SavedFile],
+        tell: Tell,
+    ) -> Result<PathBuf> {
         let folder = self.path.join(self.result);
         // It was cleared at the start, so whatever is there now is the user's.
         if fs::symlink_metadata(&folder).is_ok() {
@@ -227,10 +244,10 @@ impl RunFolder {
             let free = names.find(|name| fs::symlink_metadata(name).is_err()).unwrap_or_default();
             let problem = &format!("{} appeared during the run", folder.display());
             tell(Event::Warning { problem, help: &format!("the result is in {}", free.display()) });
-            return trainer.draft(&free, &[])?.commit().map(|()| free);
+            return trainer.draft(&free, more)?.commit().map(|()| free);
         }
         // Listed first, so that at no moment does it look like the user's.
-        let draft = trainer.draft(&folder, &[])?;
+        let draft = trainer.draft(&folder, more)?;
         let files = draft.names().iter().map(|name| Path::new(self.result).join(name)).collect();
         self.list(files).map_err(|cause| unwritable(&self.path.join(MANIFEST), &cause))?;
         draft.commit().map(|()| folder)

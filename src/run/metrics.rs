@@ -1,4 +1,5 @@
-//! `metrics.jsonl`: a line for each step, once, however often the run is cut short.
+//! `metrics.jsonl`: a line for each step and each evaluation, once, however often the run is cut
+//! short. TensorBoard's events mirror it.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -6,35 +7,52 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::folder::unwritable;
-use crate::StepReport;
+use super::folder::{EVENTS, METRICS, unwritable};
 use crate::error::Result;
+use crate::report::history::History;
+use crate::report::tensorboard::Board;
+use crate::{Evaluation, StepReport};
 
 pub(super) struct Metrics {
-    path: PathBuf,
+    run: PathBuf,
     file: File,
-    /// How many steps' updates were left out.
-    pub skipped: u64,
-    pub last_loss_is_finite: bool,
+    board: Board,
+    pub history: History,
+}
+
+/// What the metrics of the `run` say of its first `done` steps.
+pub(crate) fn history(run: &Path, done: u64) -> io::Result<History> {
+    read(run, done)?.map(|read| Ok(read?.0)).collect()
+}
+
+/// The lines of the first `done` steps, each with its bytes.
+fn read(run: &Path, done: u64) -> io::Result<impl Iterator<Item = io::Result<(Value, u64)>>> {
+    let mut reader = BufReader::new(File::open(run.join(METRICS))?);
+    let mut next = move || {
+        let mut text = Vec::new();
+        reader.read_until(b'\n', &mut text)?;
+        // What a power failure tears lies after the last checkpoint.
+        let line: Value = serde_json::from_slice(&text).unwrap_or_default();
+        let is_later = line["step"].as_u64().map_or(text.contains(&0), |step| step > done);
+        Ok((done > 0 && !is_later && text.ends_with(b"\n")).then_some((line, text.len() as u64)))
+    };
+    Ok(std::iter::from_fn(move || next().transpose()))
 }
 
 impl Metrics {
-    /// Opens or makes the file, and cuts off what follows the first `done` steps.
-    pub fn open(path: &Path, done: u64) -> io::Result<Self> {
-        let file = File::options().read(true).append(true).create(true).open(path)?;
-        let mut metrics = Self { path: path.into(), file, skipped: 0, last_loss_is_finite: true };
-        let (mut reader, mut text, mut kept) = (BufReader::new(File::open(path)?), Vec::new(), 0);
-        while done > 0 && reader.read_until(b'\n', &mut text)? > 0 && text.ends_with(b"\n") {
-            // What a power failure tears lies after the last checkpoint.
-            let line: Value = serde_json::from_slice(&text).unwrap_or_default();
-            if line["step"].as_u64().map_or(text.contains(&0), |step| step > done) {
-                break;
-            }
-            metrics.note(&line);
-            kept += std::mem::take(&mut text).len() as u64;
+    /// Opens or makes the file in the `run`'s folder, and cuts off what follows the first `done` steps.
+    pub fn open(run: &Path, done: u64) -> io::Result<Self> {
+        let file = File::options().append(true).create(true).open(run.join(METRICS))?;
+        let (mut history, mut kept) = (History::default(), 0);
+        for read in read(run, done)? {
+            let (line, bytes) = read?;
+            history.add(&line);
+            kept += bytes;
         }
-        metrics.file.set_len(kept)?;
-        Ok(metrics)
+        file.set_len(kept)?;
+        let lines = read(run, done)?.map_while(|read| Some(read.ok()?.0));
+        let board = Board::create(&run.join(EVENTS), lines, history.all_seconds())?;
+        Ok(Self { run: run.into(), file, board, history })
     }
 
     /// A figure that is not finite is written as null.
@@ -66,20 +84,22 @@ impl Metrics {
         self.add(&line)
     }
 
+    pub fn add_evaluation(&mut self, step: u64, evaluation: &Evaluation) -> Result<()> {
+        let fields = [("step".into(), step.into())].into_iter().chain(evaluation.fields());
+        self.add(&Value::Object(fields.collect()))
+    }
+
     pub fn sync(&self) -> Result<()> {
-        self.file.sync_all().map_err(|cause| unwritable(&self.path, &cause))
+        self.file.sync_all().map_err(|cause| unwritable(&self.run.join(METRICS), &cause))
     }
 
     fn add(&mut self, line: &Value) -> Result<()> {
-        self.note(line);
-        let written = self.file.write_all(format!("{line}\n").as_bytes());
-        written.map_err(|cause| unwritable(&self.path, &cause).and_then_try(super::RESUME))
-    }
-
-    fn note(&mut self, line: &Value) {
-        if let Some(loss) = line.get("loss") {
-            self.skipped += u64::from(line["skipped"] == true);
-            self.last_loss_is_finite = loss.is_number();
-        }
+        self.history.add(line);
+        let failed =
+            |name, cause| unwritable(&self.run.join(name), &cause).and_then_try(super::RESUME);
+        self.file
+            .write_all(format!("{line}\n").as_bytes())
+            .map_err(|cause| failed(METRICS, cause))?;
+        self.board.add(line).map_err(|cause| failed(EVENTS, cause))
     }
 }

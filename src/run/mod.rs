@@ -17,8 +17,10 @@ use rpipe_recipes::{DeviceName, Devices};
 
 use crate::error::{Error, Result};
 use crate::{Event, Job, Recipe, Trainer, fingerprint, trainer};
+pub(crate) use checkpoints::Checkpoints;
 use course::Course;
 use folder::RunFolder;
+pub(crate) use metrics::history;
 
 /// A recipe's whole run in its `output.dir`, as `rpipe finetune` does it.
 ///
@@ -140,7 +142,7 @@ impl Run {
                 recipe.take_over(&folder.recipe_file())?;
                 return Ok(Attempt::Ended(Outcome::Finished { result }));
             }
-            resume = folder.checkpoints.newest_sound(tell)?;
+            resume = folder.checkpoints.newest_sound(observer)?;
             earlier = match &resume {
                 Some(resume) => Some(recipe.take_over(&resume.folder().join(folder::RECIPE))?),
                 // No step is kept, so another recipe may start afresh.
@@ -154,6 +156,7 @@ impl Run {
         let fingerprint = fingerprint::of(job, &weights)?;
         resume.iter().try_for_each(|resume| fingerprint::check(resume, &fingerprint))?;
         let trainer = Trainer::load(job, &weights, resume.as_ref(), observer)?;
+        trainer::warn_of_untrained_end(job, &weights, observer);
         drop(weights);
 
         // Only now is the job sure to start, and anything written.

@@ -241,7 +241,8 @@ fn the_prompt_is_rendered_as_the_run_rendered_its_rows() {
 fn a_run_is_its_result_or_else_its_newest_checkpoint() {
     let case = Case::new("llama3");
     write_tokenizer(&case);
-    train(&case, &["train.learning_rate=0.1", "data.system=Be"]);
+    let often = ["train.learning_rate=0.1", "data.system=Be", "output.save_every=1"];
+    train(&case, &[&often[..], &["output.keep_checkpoints=9"]].concat());
     let answer = |model, flags: &[&str]| {
         as_json(generate(&case, model, &[flags, &["--max-tokens", "12"]].concat()))
     };

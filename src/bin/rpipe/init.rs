@@ -41,6 +41,7 @@ pub fn run(Arguments { model, data }: &Arguments) -> Result<()> {
     let rows = if needs_rows { format!(" and {EXAMPLE_FILE}") } else { String::new() };
     answer(&format!(
         "wrote {RECIPE}{rows}; next:\n  \
+         rpipe data {RECIPE}      # what will be trained on\n  \
          rpipe plan {RECIPE}      # whether it fits, and how long it takes\n  \
          rpipe finetune {RECIPE}  # trains, into runs/recipe"
     ))
@@ -122,6 +123,7 @@ path = {model}
 train = {data}
 # columns = {{ prompt = "question", completion = "answer" }}  # example: your fields' names
 {system:<34}# example: for rows that have no system prompt
+# eval_share = 0.05               # example: rows to hold out and evaluate on; or eval = "valid.jsonl"
 # max_length = 2048               # tokens; a longer row keeps its start
 
 [lora]

@@ -3,6 +3,7 @@
 mod completions;
 mod data;
 mod doctor;
+mod eval;
 mod failure;
 mod finetune;
 mod generate;
@@ -67,6 +68,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// Show the loss, perplexity and token accuracy on a recipe's held-out rows
+    Eval(eval::Arguments),
     /// Answer a prompt with a run's result, or with any model
     Generate(generate::Arguments),
     /// Add a run's adapter to its base model, and save that as a Hugging Face folder
@@ -145,6 +148,7 @@ fn run(command: Command) -> Result<ExitCode> {
             plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
         }
         Command::Data { recipe, json } => data::run(&recipe.load()?, format(json)),
+        Command::Eval(arguments) => eval::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Merge(arguments) => merge::run(arguments),
         Command::Simulate { costs, schedule, update, svg, json } => {

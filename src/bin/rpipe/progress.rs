@@ -16,18 +16,18 @@ fn bar(length: u64, template: &str) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Downloads and warnings.
+/// Downloads, tokenising, evaluation and warnings.
 #[derive(Default)]
 pub struct Preparing {
-    download: Option<ProgressBar>,
+    bar: Option<ProgressBar>,
 }
 
 impl Preparing {
     pub fn show(&mut self, event: Event) {
         match event {
             Event::Download { file, done, total, .. } => {
-                self.download.take_if(|bar| bar.message() != file);
-                let bar = self.download.get_or_insert_with(|| {
+                self.bar.take_if(|bar| bar.message() != file);
+                let bar = self.bar.get_or_insert_with(|| {
                     let template =
                         "{msg} [{wide_bar}] {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
                     let bar = bar(total.unwrap_or(0), template).with_message(file.to_owned());
@@ -40,9 +40,15 @@ impl Preparing {
                 bar.set_position(done);
             }
             Event::Tokenising { rows, .. } => {
-                self.download.take_if(|bar| !bar.message().is_empty());
+                self.bar.take_if(|bar| !bar.message().is_empty());
                 let template = "tokenising: {human_pos} rows in {elapsed}";
-                self.download.get_or_insert_with(|| bar(0, template)).set_position(rows as u64);
+                self.bar.get_or_insert_with(|| bar(0, template)).set_position(rows as u64);
+            }
+            Event::Evaluating { done, total, .. } => {
+                self.bar.take_if(|bar| bar.message() != "evaluating");
+                let template = "{msg} [{wide_bar}] {pos}/{len} rows, {eta} left";
+                let new = || bar(total as u64, template).with_message("evaluating");
+                self.bar.get_or_insert_with(new).set_position(done as u64);
             }
             Event::Warning { problem, help, .. } => {
                 self.clear();
@@ -53,7 +59,7 @@ impl Preparing {
     }
 
     pub fn clear(&mut self) {
-        self.download = None;
+        self.bar = None;
     }
 }
 
@@ -94,6 +100,16 @@ impl Training {
                 return self.step(step, report, seconds);
             }
             Event::Warning { problem, help, .. } => message("warning", problem, Some(help)),
+            Event::Evaluating { done, total, .. } => {
+                return self.bar.set_message(format!("evaluating: {done}/{total} rows"));
+            }
+            Event::Evaluated { step, evaluation, .. } => {
+                self.bar.set_message("");
+                match step {
+                    0 => format!("before training: {evaluation}"),
+                    _ => format!("after step {step}: {evaluation}"),
+                }
+            }
             Event::Saved { checkpoint, seconds, .. } => {
                 format!("saved {} in {seconds:.2} s", checkpoint.display())
             }

@@ -1,0 +1,91 @@
+//! Curves and totals from the lines of `metrics.jsonl`.
+
+use serde_json::Value;
+
+use super::series::{Point, Series};
+
+/// What is known of a run so far. It grows with the evaluations alone.
+#[derive(Default)]
+pub(crate) struct History {
+    pub(super) loss: Series,
+    pub(super) grad_norm: Series,
+    pub(super) learning_rate: Series,
+    pub(super) loss_scale: Series,
+    pub(super) tokens_per_second: Series,
+    pub(super) tokens: u64,
+    /// Of the steps.
+    pub(super) seconds: f64,
+    /// Of the evaluations.
+    eval_seconds: f64,
+    /// How many steps' updates were left out.
+    pub skipped: u64,
+    pub evaluations: Vec<Evaluated>,
+}
+
+/// A figure that was not finite is `None`.
+#[derive(Clone, Copy)]
+pub(crate) struct Evaluated {
+    pub step: u64,
+    pub loss: Option<f64>,
+    pub perplexity: Option<f64>,
+    pub accuracy: Option<f64>,
+}
+
+impl History {
+    pub fn add(&mut self, line: &Value) {
+        let Some(step) = line["step"].as_u64() else { return };
+        if line.get("eval_loss").is_some() {
+            let [loss, perplexity, accuracy] =
+                ["eval_loss", "eval_perplexity", "eval_accuracy"].map(|key| line[key].as_f64());
+            self.evaluations.push(Evaluated { step, loss, perplexity, accuracy });
+        }
+        for (key, series) in [
+            ("loss", &mut self.loss),
+            ("grad_norm", &mut self.grad_norm),
+            ("learning_rate", &mut self.learning_rate),
+            ("loss_scale", &mut self.loss_scale),
+        ] {
+            line.get(key).inspect(|figure| series.add(Point { step, figure: figure.as_f64() }));
+        }
+        if let Some(tokens) = line["tokens"].as_u64() {
+            self.tokens = self.tokens.saturating_add(tokens);
+            self.tokens_per_second.add(Point { step, figure: tokens_per_second(line) });
+        }
+        self.seconds += line["seconds"].as_f64().unwrap_or(0.0);
+        self.eval_seconds += line["eval_seconds"].as_f64().unwrap_or(0.0);
+        self.skipped += u64::from(line["skipped"] == true);
+    }
+
+    /// Of the steps and the evaluations together.
+    pub fn all_seconds(&self) -> f64 {
+        self.seconds + self.eval_seconds
+    }
+
+    /// Whether the last step's loss was not finite.
+    pub fn has_diverged(&self) -> bool {
+        self.loss.last.is_some_and(|last| last.figure.is_none())
+    }
+
+    /// The first evaluation with the lowest loss, of those at a step that is `wanted`.
+    pub fn best(&self, wanted: impl Fn(u64) -> bool) -> Option<Evaluated> {
+        let wanted = self.evaluations.iter().filter(|it| wanted(it.step));
+        let finite = wanted.filter_map(|it| Some((it.loss?, *it)));
+        finite.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, best)| best)
+    }
+
+    pub(super) fn held_out(&self, figure: impl Fn(&Evaluated) -> Option<f64>) -> Series {
+        self.evaluations.iter().map(|it| Point { step: it.step, figure: figure(it) }).collect()
+    }
+}
+
+impl FromIterator<Value> for History {
+    fn from_iter<I: IntoIterator<Item = Value>>(lines: I) -> Self {
+        let mut history = Self::default();
+        lines.into_iter().for_each(|line| history.add(&line));
+        history
+    }
+}
+
+pub(super) fn tokens_per_second(line: &Value) -> Option<f64> {
+    Some(line["tokens"].as_f64()? / line["seconds"].as_f64()?).filter(|rate| rate.is_finite())
+}
