@@ -1,5 +1,7 @@
 //! Evaluating a run's result, or the model that a recipe starts from.
 
+use std::convert::Infallible;
+use std::ops::ControlFlow::Continue;
 use std::path::{Path, PathBuf};
 
 use rpipe_recipes::{Lora, Method, Recipe, Targets, Warmup};
@@ -45,12 +47,12 @@ pub fn evaluate(
     let job = &Job::prepare_after(recipe, None, &mut observer)?;
     let mut trainer =
         Trainer::load(job, &trainer::fetch_weights(job, &mut observer)?, None, &mut observer)?;
-    let evaluation = Evaluation::of(job, &mut trainer, |progress| {
+    let Continue(evaluation) = Evaluation::of::<Infallible>(job, &mut trainer, |progress| {
         observer(progress);
-        true
-    });
+        Continue(())
+    })?;
     trainer.poll_events(observer);
-    evaluation?.ok_or_else(|| Error::failure("the evaluation was stopped"))
+    Ok(evaluation)
 }
 
 /// A recipe that starts from the weights to evaluate.

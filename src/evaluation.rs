@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Instant;
 
 use rpipe_engine::Score;
@@ -30,18 +31,19 @@ pub struct Evaluation {
 }
 
 impl Evaluation {
-    /// `go_on` is told the progress before each batch. If it says no, there is no evaluation.
-    pub(crate) fn of(
+    /// `go_on` is told the progress before each batch. It may break the evaluation off.
+    pub(crate) fn of<B>(
         job: &Job,
         trainer: &mut Trainer,
-        mut go_on: impl FnMut(Event) -> bool,
-    ) -> Result<Option<Self>> {
+        mut go_on: impl FnMut(Event) -> ControlFlow<B>,
+    ) -> Result<ControlFlow<B, Self>> {
         let (began, size) = (Instant::now(), job.recipe().0.train.batch_size);
         let mut rows = job.dataset.held_out().map(Example::from_data);
         let (total, mut score, mut running) = (rows.len(), Score::default(), VecDeque::new());
         for begun in (0..total).step_by(size) {
-            if !go_on(Event::Evaluating { done: begun - running.len() * size, total }) {
-                return Ok(None);
+            let done = begun - running.len() * size;
+            if let Break(why) = go_on(Event::Evaluating { done, total }) {
+                return Ok(Break(why));
             }
             let batch = Vec::from_iter(rows.by_ref().take(size));
             let batch = Vec::from_iter(batch.iter().map(Example::for_engine));
@@ -50,7 +52,7 @@ impl Evaluation {
             running.drain(..ended).try_for_each(|batch| batch.add_to(&mut score))?;
         }
         running.iter().try_for_each(|batch| batch.add_to(&mut score))?;
-        Ok(Some(Self {
+        Ok(Continue(Self {
             loss: score.loss / score.targets as f64,
             accuracy: score.hits as f64 / score.targets as f64,
             target_tokens: score.targets,

@@ -1,5 +1,6 @@
 //! The steps of a run on one set of workers, and what is done between them.
 
+use std::ops::ControlFlow::{Break, Continue};
 use std::time::Instant;
 
 use rpipe_engine::BEYOND_F16;
@@ -123,9 +124,9 @@ impl<'a> Course<'a> {
         self.log()?;
         let go_on = |progress: Event| {
             (self.tell)(progress);
-            !stop.is_asked()
+            if stop.is_asked() { Break(()) } else { Continue(()) }
         };
-        let Some(evaluation) = &Evaluation::of(self.job, &mut self.trainer, go_on)? else {
+        let Continue(evaluation) = &Evaluation::of(self.job, &mut self.trainer, go_on)? else {
             return Ok(false);
         };
         self.metrics.add_evaluation(step, evaluation)?;

@@ -241,8 +241,8 @@ fn the_prompt_is_rendered_as_the_run_rendered_its_rows() {
 fn a_run_is_its_result_or_else_its_newest_checkpoint() {
     let case = Case::new("llama3");
     write_tokenizer(&case);
-    let often = ["train.learning_rate=0.1", "data.system=Be", "output.save_every=1"];
-    train(&case, &[&often[..], &["output.keep_checkpoints=9"]].concat());
+    let rate = ["train.learning_rate=0.1", "train.lr_schedule=constant"];
+    train(&case, &[rate[0], rate[1], "train.steps=11", "output.save_every=1", "data.system=Be"]);
     let answer = |model, flags: &[&str]| {
         as_json(generate(&case, model, &[flags, &["--max-tokens", "12"]].concat()))
     };
@@ -250,24 +250,23 @@ fn a_run_is_its_result_or_else_its_newest_checkpoint() {
     assert_ne!(answer("model", &system), tuned);
     fs::rename(case.path("run/adapter"), case.path("bare")).unwrap();
     assert_eq!(answer("bare", &system), tuned);
-    let _ = fs::remove_dir_all(case.path("run/checkpoints"));
-    assert_refused(&mut generate(&case, "run", &[]), "no result and no checkpoint", "finetune");
 
-    fs::create_dir(case.path("run/checkpoints")).unwrap();
-    for (from, step) in [("start", 9), ("bare", 10)] {
-        let folder = format!("run/checkpoints/step-{step}");
-        fs::rename(case.path(from), case.path(&folder)).unwrap();
-        case.write(&format!("{folder}/recipe.toml"), case.read("run/recipe.toml"));
-        case.write(&format!("{folder}/checkpoint.json"), "{}");
-    }
-    assert!(answer("run", &[]) == tuned && answer("run/checkpoints/step-10", &[]) == tuned);
-    assert_ne!(answer("run/checkpoints/step-9", &[]), tuned);
+    let [older, newer] = ["run/checkpoints/step-9", "run/checkpoints/step-10"];
+    let (older_answer, newer_answer) = (answer(older, &[]), answer(newer, &[]));
+    assert!(answer("run", &[]) == newer_answer && older_answer != newer_answer);
+    case.write(
+        &format!("{newer}/adapter_model.safetensors"),
+        case.read("bare/adapter_model.safetensors"),
+    );
+    assert_refused(&mut generate(&case, newer, &[]), "is damaged", "another checkpoint");
     let stderr = exits(0, &mut generate(&case, "run", &["--max-tokens", "1"]));
-    assert!(stderr.contains("unfinished, so its checkpoint of step 10"), "{stderr}");
+    assert!(stderr.contains("step-10 is damaged") && stderr.contains("its checkpoint of step 9"));
 
     fs::rename(case.path("model"), case.path("moved")).unwrap();
     assert_refused(&mut generate(&case, "run", &[]), "does not exist", "--base");
-    assert_eq!(answer("run", &["--base", "moved"]), tuned);
+    assert_eq!(answer("run", &["--base", "moved"]), older_answer);
+    fs::remove_dir_all(case.path("run/checkpoints")).unwrap();
+    assert_refused(&mut generate(&case, "run", &[]), "no result and no checkpoint", "finetune");
 }
 
 #[test]

@@ -160,7 +160,10 @@ fn a_run_outlives_its_checkpoint_and_saves_beside_a_folder_that_appears() {
     let (mut child, lines) = start_until("step 1/", &mut case.finetune(&LONG));
     case.write("model/model.safetensors", "");
     case.write("run/adapter/notes.txt", "mine");
-    assert_eq!(lines.flatten().filter(|line| line.contains("appeared during the run")).count(), 1);
+    assert_eq!(
+        lines.map_while(Result::ok).filter(|line| line.contains("appeared during the run")).count(),
+        1
+    );
     assert!(child.wait().unwrap().success());
     assert_eq!(case.read("run/adapter/notes.txt"), b"mine");
     assert!(!case.tensors("run/adapter-1/adapter_model.safetensors").is_empty());

@@ -74,8 +74,7 @@ impl Case {
 
     /// Makes the recipe start a new adapter, rather than continue the recorded one.
     pub fn start_afresh(&self) {
-        let recipe = String::from_utf8(self.read("recipe.toml")).unwrap();
-        self.write("recipe.toml", recipe.replace("from = \"start\"", ""));
+        self.write("recipe.toml", self.text("recipe.toml").replace("from = \"start\"", ""));
     }
 
     /// `rpipe`, in the case's folder and with no network.
@@ -133,8 +132,15 @@ impl Case {
     }
 
     pub fn lines(&self, relative: &str) -> Vec<Value> {
-        let text = String::from_utf8(self.read(relative)).unwrap();
-        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.text(relative).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    pub fn lines_with(&self, key: &str, relative: &str) -> Vec<Value> {
+        self.lines(relative).into_iter().filter(|line| line.get(key).is_some()).collect()
+    }
+
+    pub fn text(&self, relative: &str) -> String {
+        String::from_utf8(self.read(relative)).unwrap()
     }
 
     /// A safetensors file.
@@ -147,7 +153,8 @@ impl Case {
 
     /// Compares the steps' figures of the run in `run` with other metrics.
     pub fn assert_metrics_follow(&self, run: &str, metrics: &str, limits: Limits) {
-        let (found, expected) = (self.lines(&format!("{run}/metrics.jsonl")), self.lines(metrics));
+        let [found, expected] =
+            [&*format!("{run}/metrics.jsonl"), metrics].map(|file| self.lines_with("loss", file));
         assert_eq!((found.len(), expected.len()), (8, 8));
         let keys = [("loss", limits.loss), ("grad_norm", limits.norm), ("learning_rate", 1e-9)];
         for ((found, expected), (key, limit)) in
@@ -257,6 +264,9 @@ pub fn assert_refused(command: &mut Command, cause: &str, cure: &str) {
     let fits = error.is_some_and(|(problem, help)| problem.contains(cause) && help.contains(cure));
     assert!(fits, "expected {cause:?} and {cure:?} in:\n{stderr}");
 }
+
+/// Evaluates on the training rows.
+pub const EVAL: &str = "data.eval=../rows.jsonl";
 
 /// Keeps all state on disk.
 pub const NVME: [&str; 2] = ["hardware.offload_dir=scratch", "hardware.placement=nvme"];
