@@ -76,6 +76,8 @@ pub struct Trainer {
     /// The same, with the batches of evaluations.
     serial: u64,
     traced: Vec<Arc<Step>>,
+    /// How many of them came before an evaluation parted them, which would pass for a wait.
+    unbroken: Option<u64>,
     watchdog: Watchdog,
     pace: Pace,
     /// What has yet to be told.
@@ -104,6 +106,7 @@ impl Trainer {
             steps: 0,
             serial: 0,
             traced: Vec::new(),
+            unbroken: None,
             pace: Pace::new(blueprint.layout.workers(), settings.patience),
             watchdog: Watchdog::new(blueprint, settings.patience),
             notices: Vec::from_iter(state.pin_notice()),
@@ -170,6 +173,7 @@ impl Trainer {
         let (step, plan) = self.plan(Purpose::Evaluation, examples)?;
         let handle = self.start(step, plan, examples)?;
         self.serial += 1;
+        self.unbroken = self.unbroken.or((self.steps > 0).then_some(self.steps));
         Ok(handle)
     }
 
@@ -212,7 +216,8 @@ impl Trainer {
 
     /// Waits for those of the first few steps that are committed, and says when their tasks ran.
     pub fn trace(&mut self) -> Result<Trace> {
-        let traced = &self.traced[..self.traced.len().min(self.steps as usize)];
+        let count = self.steps.min(self.unbroken.unwrap_or(u64::MAX));
+        let traced = &self.traced[..self.traced.len().min(count as usize)];
         traced.iter().try_for_each(|step| step.finished())?;
         Trace::new(traced, self.layout().used_workers())
     }

@@ -253,7 +253,7 @@ mod tests {
         let figures = (0..1_000_000).map(|at| Some(if at == 777_777 { 50.0 } else { 1.0 }));
         let svg = drawn(figures, Scale::FromZero);
         assert!(svg.len() < 30_000, "{}", svg.len());
-        assert_eq!(svg.matches("778.8,0 ").count(), 1);
+        assert!(svg.matches(",0 ").count() == 1 && svg.contains(" 777.0,0 "), "{svg}");
     }
 
     #[test]

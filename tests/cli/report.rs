@@ -26,6 +26,15 @@ fn a_resumed_run_shows_each_step_once() {
 }
 
 #[test]
+fn the_trace_ends_where_an_evaluation_would_pass_for_a_wait() {
+    let case = Case::new("llama3");
+    exits(0, &mut case.finetune(&[EVAL, "train.eval_every=2"]));
+    let trace = case.text("run/trace.json");
+    let has = |step| trace.contains(&format!("\"step\":{step},"));
+    assert_eq!([1, 2, 3].map(has), [true, true, false]);
+}
+
+#[test]
 fn each_result_has_a_card_of_the_steps_that_made_it() {
     let case = Case::new("llama3");
     exits(0, &mut case.finetune(&["output.save_every=5"]));

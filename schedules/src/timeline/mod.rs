@@ -44,7 +44,7 @@ pub enum Cause {
 /// The tasks of a run's first steps.
 #[derive(Clone, Debug, Default)]
 pub struct Timeline {
-    /// Each lane's, in order, from its first.
+    /// Each lane's, in order.
     pub lanes: BTreeMap<Lane, Vec<Timed>>,
     /// The workers whose time counts, whether or not these steps had anything for them.
     pub workers: Vec<usize>,
@@ -142,7 +142,10 @@ impl Timeline {
     pub fn shares(&self, steps: &Range<u64>) -> BTreeMap<Cause, f64> {
         let held_back_by = |Timed { id, after, .. }: &Timed| {
             let before = id.index.checked_sub(1).map(|index| TaskId { index, ..*id });
-            let find = |id: &TaskId| self.lanes.get(&id.lane)?.get(id.index as usize);
+            let find = |id: &TaskId| {
+                let tasks = self.lanes.get(&id.lane)?;
+                Some(&tasks[tasks.binary_search_by_key(&id.index, |task| task.id.index).ok()?])
+            };
             let earlier = before.iter().chain(after).filter_map(find);
             earlier.max_by(|a, b| a.time.end.total_cmp(&b.time.end))
         };
