@@ -95,8 +95,8 @@ fn a_run_is_replaced_only_when_asked_and_other_files_stay() {
     assert_eq!(case.lines("run/metrics.jsonl").len(), 3);
     assert_eq!(case.read("run/notes.txt"), b"mine");
 
-    case.write("run/adapter/README.md", "mine too");
-    assert_refused(case.finetune(&[]).arg("--overwrite"), "README.md is in the way", "move it");
+    case.write("run/adapter/notes.md", "mine too");
+    assert_refused(case.finetune(&[]).arg("--overwrite"), "notes.md is in the way", "move it");
     assert_eq!(case.lines("run/metrics.jsonl").len(), 3);
 }
 

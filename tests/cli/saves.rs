@@ -27,7 +27,10 @@ static FAULTY_DISK: LazyLock<PathBuf> = LazyLock::new(|| {
         "-ldl",
         "-o",
     ]);
-    exits(0, compiler.arg(&library));
+    // Another test's process may be loading it.
+    let aside = library.with_extension(std::process::id().to_string());
+    exits(0, compiler.arg(&aside));
+    std::fs::rename(aside, &library).unwrap();
     library
 });
 

@@ -28,7 +28,7 @@ def adapted(folder: Path, modules: list[str]) -> Any:
     shape = json.loads((start / "adapter_config.json").read_text())
     lora = peft.LoraConfig(
         **{key: shape[key] for key in ("r", "lora_alpha", "target_modules", "task_type")},
-        modules_to_save=modules,
+        modules_to_save=list(modules),  # PEFT changes the list that it is given.
         ensure_weight_tying=base.config.tie_word_embeddings and modules == BOTH,
     )
     model = peft.get_peft_model(base, lora)

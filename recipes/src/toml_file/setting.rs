@@ -87,7 +87,7 @@ impl Setting {
     /// The absolute form of a path written in this setting.
     pub fn locate(&self, path: &str) -> Result<PathBuf> {
         // Between double quotes, the start of `\train.jsonl` is a tab.
-        if path.contains(char::is_control) {
+        if path.contains(char::is_control) && !self.base.join(path).exists() {
             let help = "write the path with /, or in 'single quotes', where a backslash is itself";
             return Err(self.error("has a backslash that TOML reads as an escape", help));
         }
