@@ -89,7 +89,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
-    parser.add_argument("--dir", type=Path, help="where the files go; by default a temporary folder")
+    parser.add_argument(
+        "--dir", type=Path, help="where the files go; by default a temporary folder"
+    )
     parser.add_argument("--peer", type=Path, help=argparse.SUPPRESS)
     given = harness.arguments(parser)
     if given.peer:

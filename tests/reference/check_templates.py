@@ -14,6 +14,10 @@ token that the template writes. On each chat:
 - the last turn's targets must end with a control token, or with a warning if none follows;
 - whatever the template leaves out must be warned of.
 
+Some templates write a call only if its content is null, and `apply_chat_template` drops null
+fields. Where it thus loses the call in every form, rpipe's text must be that of the renderer
+beneath it. Those chats are counted apart.
+
 Templates for images, which cannot render a message that is a string, are skipped.
 """
 
@@ -32,6 +36,7 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
+from transformers.utils.chat_template_utils import render_jinja_template
 
 Json = dict[str, Any]
 
@@ -81,7 +86,10 @@ def chats() -> dict[str, Json]:
         "multi-turn reasoning": {"messages": thought + again},
         "call": {"messages": [first[0], call], "tools": tools},
         "tool": {"messages": [first[0], call, result, first[1], *second], "tools": tools},
-        "reasoned tool": {"messages": [first[0], reasoned_call, result, thought[1]], "tools": tools},
+        "reasoned tool": {
+            "messages": [first[0], reasoned_call, result, thought[1]],
+            "tools": tools,
+        },
     }
 
 
@@ -114,12 +122,12 @@ def tokenizer_for(template: str, control: list[str]) -> Any:
 
 def render(tokenizer: Any, chat: Json, prompt: bool = False) -> str | None:
     messages = chat["messages"][:-1] if prompt else chat["messages"]
+    options = {"tools": chat.get("tools"), "add_generation_prompt": prompt}
     try:
-        return str(
-            tokenizer.apply_chat_template(
-                messages, tools=chat.get("tools"), tokenize=False, add_generation_prompt=prompt
-            )
-        )
+        if chat.get("keeps_nulls"):
+            options |= {"chat_template": tokenizer.chat_template, **tokenizer.special_tokens_map}
+            return str(render_jinja_template([messages], **options)[0][0])
+        return str(tokenizer.apply_chat_template(messages, tokenize=False, **options))
     except Exception:  # A template can raise anything.
         return None
 
@@ -196,14 +204,21 @@ def check(path: Path, rpipe: Path, folder: Path, show: bool) -> Counter[str]:
             (folder / "row.jsonl").write_text(json.dumps(in_form(chat, given, "string")))
             command = [str(rpipe), "data", str(folder / "recipe.toml"), "--json"]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
-            texts = accepted(tokenizer, chat, given)
+            texts, verdict = accepted(tokenizer, chat, given), "chats equal"
+            if "tools" in chat and not any("SAIDplace" in text for text in texts):
+                form = {**in_form(chat, given, "string", None), "keeps_nulls": True}
+                if "SAIDplace" in (text := render(tokenizer, form) or ""):
+                    texts, verdict = {text: form}, "chats equal to the renderer's with null content"
             if done.returncode == 0:
                 example = json.loads(done.stdout)
-                fault, shown = judge(tokenizer, texts, example, done.stderr), marked(tokenizer, example)
+                fault, shown = (
+                    judge(tokenizer, texts, example, done.stderr),
+                    marked(tokenizer, example),
+                )
             else:
                 is_right = done.returncode == 2 and not texts
                 fault, shown = None if is_right else "rpipe refuses it", done.stderr
-            counts["chats wrong" if fault else "chats equal" if texts else "chats refused by both"] += 1
+            counts["chats wrong" if fault else verdict if texts else "chats refused by both"] += 1
             if fault or show:
                 print(f"{path.stem}, {name}, {given}: {fault or 'right'}\n  {shown!r}")
     return counts
