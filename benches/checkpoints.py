@@ -1,8 +1,8 @@
 """Fails if LoRA checkpoints would take 2% of a run's time at the default interval.
 
-A save takes the same time at any interval, so this saves after every other step and holds the longest
-against the default's 30 minutes. It counts a whole save as lost, though the next step's passes go on
-beside it. The adapter is as large as an 8B model's.
+A save takes the same time at any interval, so this saves after every other step and holds the
+longest against the default's 30 minutes. It counts a whole save as lost, though the next step's
+passes go on beside it. The adapter is as large as an 8B model's.
 """
 
 import argparse

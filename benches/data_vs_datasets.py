@@ -4,8 +4,8 @@
     python benches/data_vs_datasets.py [--megabytes 100 1000]
 
 The peer runs on the first size only. Its time leaves out Python's imports, and it makes no labels;
-rpipe's is that of the whole command. Each starts with an empty cache, and both must come to the same
-number of tokens. The largest size takes about twice its size on disk, in `--dir`.
+rpipe's is that of the whole command. Each starts with an empty cache, and both must come to the
+same number of tokens. The largest size takes about twice its size on disk, in `--dir`.
 """
 
 import argparse

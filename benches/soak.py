@@ -1,7 +1,7 @@
 """Kills runs at random moments, and fails unless each ends as an undisturbed run does.
 
-The kills are spread over LoRA and full runs, exact and delayed, in RAM and on disk. Half come at any
-time after the process starts, and half at any time after a step, so they meet loading, steps,
+The kills are spread over LoRA and full runs, exact and delayed, in RAM and on disk. Half come at
+any time after the process starts, and half at any time after a step, so they meet loading, steps,
 evaluations, saves, pruning and the final save. Each restart may have another number of workers.
 """
 
