@@ -1,6 +1,7 @@
 //! What a checkpoint knows its model and its data by. It holds no paths, so files may move.
 
 use rpipe_engine::{ModelConfig, Resume, Weights};
+use rpipe_recipes::{Counts, Dataset};
 use serde_json::{Map, Value, json};
 
 use crate::Job;
@@ -14,14 +15,7 @@ pub(crate) fn of(job: &Job, weights: &Weights) -> Result<Value> {
     let mut config =
         ModelConfig::as_written(job.folder.path())?.as_object().cloned().unwrap_or_default();
     config.retain(|key, _| !IDLE.contains(&key.as_str()));
-    let counts = job.dataset.counts();
-    let data = format!(
-        "{} examples, {} tokens, {} targets, digest {:032x}",
-        counts.examples,
-        counts.tokens,
-        counts.target_tokens,
-        job.dataset.digest()
-    );
+    let data = data(&job.dataset);
     let weights = match weights {
         Weights::Checkpoint(files) => format!("digest {:032x}", files.digest()?),
         Weights::Random(_) => "random".into(),
@@ -31,6 +25,12 @@ pub(crate) fn of(job: &Job, weights: &Weights) -> Result<Value> {
         None => "none".into(),
     };
     Ok(json!({ "config": config, "weights": weights, "adapter": adapter, "data": data }))
+}
+
+pub(crate) fn data(dataset: &Dataset) -> String {
+    let (Counts { examples, tokens, target_tokens, .. }, digest) =
+        (dataset.counts(), dataset.digest());
+    format!("{examples} examples, {tokens} tokens, {target_tokens} targets, digest {digest:032x}")
 }
 
 /// Refuses a checkpoint of another model, or of other data.
@@ -48,7 +48,7 @@ pub(crate) fn check(resume: &Resume, now: &Value) -> Result<()> {
         let what = format!("{} in config.json", key.escape_debug());
         compare(&what, &was["config"][key], &now["config"][key]);
     }
-    compare("the model's weights", &was["weights"], &now["weights"]);
+    compare("the mark of the model's weights", &was["weights"], &now["weights"]);
     compare("the adapter in lora.from", &was["adapter"], &now["adapter"]);
     compare("the tokenised data", &was["data"], &now["data"]);
     if changes.is_empty() {

@@ -161,7 +161,7 @@ fn with_weights(
     if folder.join(RECORD).is_file() {
         return match Resume::open(&folder) {
             Ok(checkpoint) => Ok((folder, Some(checkpoint.step()))),
-            Err(Unusable::Newer(refusal)) => Err(refusal.into()),
+            Err(Unusable::Refused(refusal)) => Err(refusal.into()),
             Err(Unusable::Damaged(damage)) => {
                 Err(Error::setup(format!("{shown} is damaged: {damage}"), "use another checkpoint"))
             }

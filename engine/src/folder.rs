@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::fs::{Advice, fadvise};
 use xxhash_rust::xxh3::Xxh3;
 
-use crate::{Error, Result};
+use crate::{Error, Result, Unusable};
 
 /// A line for each other file of a sealed folder, as `xxhsum -H2` writes and checks them.
 pub const CHECKSUMS: &str = "checksums.txt";
@@ -114,14 +114,15 @@ pub fn sealed_files(folder: &Path) -> Vec<String> {
 }
 
 /// Reads every file of a sealed folder, and says what is wrong with the first that has changed.
-pub(crate) fn verify(folder: &Path) -> std::result::Result<(), String> {
-    let unreadable = |name: &str, cause| format!("cannot read {}: {cause}", name.escape_debug());
+pub(crate) fn verify(folder: &Path) -> std::result::Result<(), Unusable> {
+    let unreadable = |name: &str, cause| Unusable::unreadable(folder, name, &cause);
     let list = fs::read_to_string(folder.join(CHECKSUMS)).map_err(|e| unreadable(CHECKSUMS, e))?;
     for listed in list.split_inclusive('\n') {
-        let name = name_in(listed).ok_or_else(|| format!("{CHECKSUMS} is garbled"))?;
+        let name =
+            name_in(listed).ok_or_else(|| Unusable::Damaged(format!("{CHECKSUMS} is garbled")))?;
         let found = checksum(&folder.join(name)).map_err(|cause| unreadable(name, cause))?;
         if line(found, name) != listed {
-            return Err(format!("{name} does not match its checksum"));
+            return Err(Unusable::Damaged(format!("{name} does not match its checksum")));
         }
     }
     Ok(())
@@ -156,10 +157,10 @@ mod tests {
                 let mut bytes = sound.clone();
                 bytes[bit / 8] ^= 1 << (bit % 8);
                 fs::write(path.join(&name), bytes).unwrap();
-                assert!(verify(path).is_err(), "bit {bit} of {name}");
+                assert!(matches!(verify(path), Err(Unusable::Damaged(_))), "bit {bit} of {name}");
             }
             fs::write(path.join(&name), sound).unwrap();
-            assert_eq!(verify(path), Ok(()));
+            assert!(verify(path).is_ok());
         }
     }
 }

@@ -1,10 +1,12 @@
 //! What a checkpoint says of the run that saved it. `docs/checkpoints.md` describes the format.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use rpipe_offload::Moments;
 use rpipe_schedules::Kind;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -27,8 +29,25 @@ pub struct Resume {
 pub enum Unusable {
     /// It is not as it was written, in this way.
     Damaged(String),
-    /// It is sound, but of a format that this version does not know.
-    Newer(Error),
+    /// It may well be sound, but this process cannot read it, or does not know its format.
+    Refused(Error),
+}
+
+impl Unusable {
+    /// Only a file that is gone, garbled or on a failing disk counts as damaged.
+    pub(crate) fn unreadable(folder: &Path, name: &str, cause: &io::Error) -> Self {
+        use io::ErrorKind::{InvalidData, InvalidInput, NotFound};
+        let name = name.escape_debug();
+        if matches!(cause.kind(), NotFound | InvalidData | InvalidInput)
+            || Errno::from_io_error(cause) == Some(Errno::IO)
+        {
+            return Self::Damaged(format!("cannot read {name}: {cause}"));
+        }
+        Self::Refused(Error::setup(
+            format!("cannot read {name} in {}: {cause}", folder.display()),
+            "make it readable, or move the checkpoint away to use the one before",
+        ))
+    }
 }
 
 /// The contents of [`RECORD`].
@@ -88,7 +107,7 @@ impl Record {
 impl Resume {
     /// Reads all of `folder`.
     pub fn open(folder: &Path) -> std::result::Result<Self, Unusable> {
-        folder::verify(folder).map_err(Unusable::Damaged)?;
+        folder::verify(folder)?;
         // The record is written last, so a list that was cut short lacks it.
         if folder::sealed_files(folder).last().is_none_or(|name| name != RECORD) {
             return Err(Unusable::Damaged(format!("{} is cut short", folder::CHECKSUMS)));
@@ -98,7 +117,7 @@ impl Resume {
         let text = std::fs::read(folder.join(RECORD)).map_err(|cause| garbled(&cause))?;
         let json: Value = serde_json::from_slice(&text).map_err(|cause| garbled(&cause))?;
         if let Some(format) = json["format"].as_u64().filter(|&format| format > FORMAT.into()) {
-            return Err(Unusable::Newer(Error::setup(
+            return Err(Unusable::Refused(Error::setup(
                 format!("{} is of format {format}, from a newer rpipe", folder.display()),
                 "upgrade rpipe to resume it",
             )));

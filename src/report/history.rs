@@ -29,6 +29,8 @@ pub(crate) struct Evaluated {
     pub loss: Option<f64>,
     pub perplexity: Option<f64>,
     pub accuracy: Option<f64>,
+    /// It tells one set of held-out rows from another, as a resumed run may change them.
+    pub target_tokens: Option<u64>,
 }
 
 impl History {
@@ -37,7 +39,8 @@ impl History {
         if line.get("eval_loss").is_some() {
             let [loss, perplexity, accuracy] =
                 ["eval_loss", "eval_perplexity", "eval_accuracy"].map(|key| line[key].as_f64());
-            self.evaluations.push(Evaluated { step, loss, perplexity, accuracy });
+            let target_tokens = line["eval_target_tokens"].as_u64();
+            self.evaluations.push(Evaluated { step, loss, perplexity, accuracy, target_tokens });
         }
         for (key, series) in [
             ("loss", &mut self.loss),
@@ -61,14 +64,25 @@ impl History {
         self.seconds + self.eval_seconds
     }
 
+    /// The last step that it has, or 0.
+    pub fn steps(&self) -> u64 {
+        self.loss.last.map_or(0, |last| last.step)
+    }
+
     /// Whether the last step's loss was not finite.
     pub fn has_diverged(&self) -> bool {
         self.loss.last.is_some_and(|last| last.figure.is_none())
     }
 
-    /// The first evaluation with the lowest loss, of those at a step that is `wanted`.
-    pub fn best(&self, wanted: impl Fn(u64) -> bool) -> Option<Evaluated> {
-        let wanted = self.evaluations.iter().filter(|it| wanted(it.step));
+    /// The best evaluation on the latest held-out rows.
+    pub fn best(&self) -> Option<Evaluated> {
+        let latest = self.evaluations.last()?.target_tokens;
+        self.best_of(|it| it.target_tokens == latest)
+    }
+
+    /// The first with the lowest loss, of those that are `wanted`.
+    pub fn best_of(&self, wanted: impl Fn(&Evaluated) -> bool) -> Option<Evaluated> {
+        let wanted = self.evaluations.iter().filter(|it| wanted(it));
         let finite = wanted.filter_map(|it| Some((it.loss?, *it)));
         finite.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, best)| best)
     }

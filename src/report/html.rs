@@ -76,12 +76,12 @@ fn tiles(job: &Job, history: &History) -> String {
     let mut tiles = change("Training loss", &history.loss, figure)
         + &change("Held-out loss", &held_out, figure);
     let last = held_out.last.map(|last| last.step);
-    if let Some(best) = history.best(|_| true).filter(|best| Some(best.step) != last) {
+    if let Some(best) = history.best().filter(|best| Some(best.step) != last) {
         let note = format!("at step {}", count(best.step));
         tiles += &tile("Best held-out loss", figure(best.loss), note);
     }
     tiles += &change("Held-out accuracy", &history.held_out(|it| it.accuracy), percent);
-    let done = history.loss.last.map_or(0, |last| last.step);
+    let done = history.steps();
     tiles += &tile("Steps", count(done), format!("of {}", count(job.steps())));
     let (tokens, seconds) = (history.tokens, history.seconds);
     if seconds > 0.0 {

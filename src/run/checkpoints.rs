@@ -1,5 +1,6 @@
 //! A run's `checkpoints/`. A checkpoint lists its own files, and no other is ever deleted.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use rpipe_engine::{CHECKSUMS, RECORD, Resume, Unusable, sealed_files};
 
 use super::Tell;
 use crate::Event;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::report::history::History;
 
 pub(crate) struct Checkpoints {
@@ -22,6 +23,17 @@ impl Checkpoints {
 
     pub fn place(&self, step: u64) -> PathBuf {
         self.path.join(format!("step-{step}"))
+    }
+
+    /// Refuses a folder that is there but out of reach, such as a link to a disk that is not mounted.
+    pub(super) fn check_reachable(&self) -> Result<()> {
+        match fs::symlink_metadata(&self.path).map(|_| fs::read_dir(&self.path)) {
+            Ok(Err(cause)) => Err(Error::setup(
+                format!("cannot use {} for checkpoints: {cause}", self.path.display()),
+                "mount its disk if it is a link; or else make it a readable folder, or move it away",
+            )),
+            _ => Ok(()),
+        }
     }
 
     /// The step of all that is named like a checkpoint, newest first.
@@ -59,9 +71,13 @@ impl Checkpoints {
     /// Something of the user's, where a checkpoint after step `done` would go.
     pub fn in_the_way(&self, done: u64) -> Option<PathBuf> {
         let (ours, named) = (self.steps(), self.named().into_iter());
-        let mut foreign =
+        let foreign =
             named.filter(|step| *step > done && !ours.contains(step)).map(|it| self.place(it));
-        foreign.find(|place| !fs::read_dir(place).is_ok_and(|mut entries| entries.next().is_none()))
+        let mut inside = foreign.filter_map(|place| match fs::read_dir(&place) {
+            Ok(mut entries) => entries.next().map(|entry| entry.map_or(place, |it| it.path())),
+            Err(_) => Some(place),
+        });
+        inside.next()
     }
 
     /// Names each damaged one that it passes over.
@@ -72,7 +88,7 @@ impl Checkpoints {
                 Ok(resume) if resume.step() == step => return Ok(Some(resume)),
                 Ok(resume) => format!("it holds step {}", resume.step()),
                 Err(Unusable::Damaged(damage)) => damage,
-                Err(Unusable::Newer(refusal)) => return Err(refusal.into()),
+                Err(Unusable::Refused(refusal)) => return Err(refusal.into()),
             };
             tell(Event::Warning {
                 problem: &format!("{} is damaged, and is passed over: {damage}", place.display()),
@@ -95,11 +111,13 @@ impl Checkpoints {
         Ok(())
     }
 
-    /// Deletes all but the newest `keep`, and the one that was evaluated best.
+    /// Deletes all but the newest `keep`, and the best on each set of held-out rows.
     pub(super) fn prune(&self, keep: usize, history: &History, tell: Tell) {
         let steps = self.steps();
-        let best = history.best(|step| steps.contains(&step)).map(|best| best.step);
-        for step in steps.into_iter().skip(keep).filter(|step| Some(*step) != best) {
+        let sets = BTreeSet::from_iter(history.evaluations.iter().map(|it| it.target_tokens));
+        let best = |set| history.best_of(|it| it.target_tokens == set && steps.contains(&it.step));
+        let best = Vec::from_iter(sets.into_iter().filter_map(best).map(|best| best.step));
+        for step in steps.into_iter().skip(keep).filter(|step| !best.contains(step)) {
             if let Err(cause) = self.delete(step) {
                 let problem = &format!("cannot delete {}: {cause}", self.place(step).display());
                 tell(Event::Warning {

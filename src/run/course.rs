@@ -3,17 +3,17 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::Instant;
 
-use rpipe_engine::BEYOND_F16;
-use rpipe_recipes::{DeviceName, Precision, SaveEvery};
+use rpipe_recipes::{DeviceName, SaveEvery};
 use serde_json::Value;
 
+use super::finished::verdict;
 use super::folder::RunFolder;
 use super::metrics::Metrics;
 use super::{Outcome, RESUME, StopHandle, Tell};
 use crate::error::{Error, Result};
 use crate::report::card::{Kind, card};
 use crate::report::html::html;
-use crate::{Evaluation, Event, Job, StepHandle, Trainer};
+use crate::{Evaluation, Event, Job, StepHandle, Trainer, fingerprint};
 
 pub(super) struct Course<'a> {
     job: &'a Job,
@@ -131,7 +131,7 @@ impl<'a> Course<'a> {
         };
         self.metrics.add_evaluation(step, evaluation)?;
         (self.tell)(Event::Evaluated { step, evaluation });
-        let is_best = self.metrics.history.best(|_| true).is_some_and(|best| best.step == step);
+        let is_best = self.metrics.history.best().is_some_and(|best| best.step == step);
         let saves = self.job.recipe().0.output.save_every != SaveEvery::Never;
         // The last step's weights are the result.
         if is_best && saves && step < self.job.steps() {
@@ -148,7 +148,7 @@ impl<'a> Course<'a> {
     }
 
     fn leave(&mut self, done: u64) -> Result<Outcome> {
-        self.save().map_err(|error| error.and_then_try(RESUME))?;
+        self.save().map_err(|error| self.with_way_back(error))?;
         self.folder.write_trace(&self.trainer.trace()?)?;
         self.write_report();
         Ok(Outcome::Stopped { step: done })
@@ -202,26 +202,19 @@ impl<'a> Course<'a> {
         let mut save = || {
             self.metrics.sync()?;
             self.folder.write_trace(trace)?;
-            self.folder.save_result(&mut self.trainer, &card, self.tell)
-        };
-        let result = save().map_err(|error| match self.saved {
-            0 => error,
-            _ => error.and_then_try(RESUME),
-        })?;
-        self.trainer.poll_events(self.tell);
-
-        let in_f16 = self.job.recipe().0.train.precision == Precision::F16;
-        let (shown, cure) =
-            (result.display(), if in_f16 { BEYOND_F16 } else { "lower train.learning_rate" });
-        let problem = if history.has_diverged() {
-            format!(
-                "the last step's loss is not finite, so the result in {shown} has probably diverged"
+            self.folder.save_result(
+                &mut self.trainer,
+                &card,
+                fingerprint::data(&self.job.dataset),
+                self.tell,
             )
-        } else if history.skipped == self.job.steps() {
-            format!("every step was skipped, so the result in {shown} has learnt nothing")
-        } else {
-            return Ok(Outcome::Finished { result });
         };
-        Err(Error::failure(format!("{problem}; {cure}")))
+        let result = save().map_err(|error| self.with_way_back(error))?;
+        self.trainer.poll_events(self.tell);
+        verdict(recipe, history, result)
+    }
+
+    fn with_way_back(&self, error: Error) -> Error {
+        if self.saved == 0 { error } else { error.and_then_try(RESUME) }
     }
 }

@@ -29,11 +29,14 @@ const ADAPTER: &str = "adapter";
 const MODEL: &str = "model";
 const ELSEWHERE: &str = "set output.dir to another folder";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Manifest {
     format: u32,
     /// Relative to the folder.
     files: Vec<PathBuf>,
+    /// The fingerprint of the data that the result was trained on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    data: Option<String>,
 }
 
 pub(super) struct RunFolder {
@@ -78,6 +81,7 @@ impl RunFolder {
         let (shown, ours) = (self.path.display(), self.listed()?);
         let present = self.present(self.result).map_err(|cause| self.unusable(&cause))?;
         let foreign = present.iter().find(|file| !ours.contains(file)).map(|it| self.path.join(it));
+        self.checkpoints.check_reachable()?;
         let steps = self.checkpoints.steps();
         let done = steps.first().copied().filter(|_| earlier == EarlierRun::Resume).unwrap_or(0);
         // A finished run writes nothing more, so the user may have added to its result.
@@ -85,6 +89,14 @@ impl RunFolder {
         if let Some(file) =
             foreign.or_else(|| self.checkpoints.in_the_way(done)).filter(|_| !is_over)
         {
+            if ours.is_empty() && !steps.is_empty() {
+                return Err(Error::setup(
+                    format!(
+                        "{shown} has checkpoints, but no {MANIFEST} to say which files are rpipe's"
+                    ),
+                    "copy that hidden file too; or move just checkpoints/ to a new folder, and resume there",
+                ));
+            }
             let problem = format!("{} is in the way, and rpipe did not write it", file.display());
             return Err(Error::setup(problem, format!("move it away, or {ELSEWHERE}")));
         }
@@ -159,6 +171,12 @@ impl RunFolder {
         [ADAPTER, MODEL].into_iter().find(has).map(|name| self.path.join(name))
     }
 
+    /// The files that a finished run wrote, and the fingerprint of its data.
+    pub fn result_record(&self) -> (Vec<PathBuf>, Option<String>) {
+        let Manifest { files, data, .. } = self.read_manifest();
+        (files.iter().map(|file| self.path.join(file)).collect(), data)
+    }
+
     pub fn recipe_file(&self) -> PathBuf {
         self.path.join(RECIPE)
     }
@@ -190,7 +208,7 @@ impl RunFolder {
         let start = || {
             self.clear(&replaced)?;
             self.checkpoints.set_aside_after(done)?;
-            self.list(Vec::new())?;
+            self.list(Vec::new(), None)?;
             self.replace(RECIPE, &recipe_file(job.recipe()).contents)?;
             File::options().append(true).create(true).open(self.path.join(TRACE))?;
             let metrics = Metrics::open(&self.path, done)?;
@@ -235,6 +253,7 @@ impl RunFolder {
         &self,
         trainer: &mut Trainer,
         more: &[SavedFile],
+        data: String,
         tell: Tell,
     ) -> Result<PathBuf> {
         let folder = self.path.join(self.result);
@@ -249,7 +268,8 @@ impl RunFolder {
         // Listed first, so that at no moment does it look like the user's.
         let draft = trainer.draft(&folder, more)?;
         let files = draft.names().iter().map(|name| Path::new(self.result).join(name)).collect();
-        self.list(files).map_err(|cause| unwritable(&self.path.join(MANIFEST), &cause))?;
+        self.list(files, Some(data))
+            .map_err(|cause| unwritable(&self.path.join(MANIFEST), &cause))?;
         draft.commit().map(|()| folder)
     }
 
@@ -291,23 +311,26 @@ impl RunFolder {
 
     /// The files that the manifest vouches for: none, if it is missing or damaged.
     fn listed(&self) -> Result<Vec<PathBuf>> {
-        let text = fs::read(self.path.join(MANIFEST)).unwrap_or_default();
-        match serde_json::from_slice::<Manifest>(&text) {
-            Ok(manifest) if manifest.format > FORMAT => Err(Error::setup(
+        match self.read_manifest() {
+            manifest if manifest.format > FORMAT => Err(Error::setup(
                 format!("{} holds a run of a newer rpipe", self.path.display()),
                 format!("upgrade rpipe, or {ELSEWHERE}"),
             )),
-            Ok(manifest) => Ok(manifest.files),
-            Err(_) => Ok(Vec::new()),
+            manifest => Ok(manifest.files),
         }
+    }
+
+    fn read_manifest(&self) -> Manifest {
+        let text = fs::read(self.path.join(MANIFEST)).unwrap_or_default();
+        serde_json::from_slice(&text).unwrap_or_default()
     }
 
     /// Lists the records and the `result`'s files. The manifest holds the lock, so it is not replaced
     /// but written over, in one call and never shorter.
-    fn list(&self, result: Vec<PathBuf>) -> io::Result<()> {
+    fn list(&self, result: Vec<PathBuf>, data: Option<String>) -> io::Result<()> {
         let file = self.manifest.as_ref().ok_or_else(|| io::Error::other("it is not locked"))?;
         let files = RECORDS.into_iter().map(PathBuf::from).chain(result).collect();
-        let mut text = serde_json::to_vec(&Manifest { format: FORMAT, files })?;
+        let mut text = serde_json::to_vec(&Manifest { format: FORMAT, files, data })?;
         text.resize(text.len().max(file.metadata()?.len() as usize), b' ');
         file.write_all_at(&text, 0).and_then(|()| file.sync_all())
     }

@@ -4,6 +4,7 @@
 
 mod checkpoints;
 mod course;
+mod finished;
 mod folder;
 mod metrics;
 
@@ -139,12 +140,20 @@ impl Run {
         let (mut resume, mut earlier) = (None, None);
         if self.earlier == EarlierRun::Resume {
             if let Some(result) = folder.result() {
-                recipe.take_over(&folder.recipe_file())?;
-                return Ok(Attempt::Ended(Outcome::Finished { result }));
+                return finished::look_again(&self.recipe, folder, result, observer)
+                    .map(Attempt::Ended);
             }
             resume = folder.checkpoints.newest_sound(observer)?;
             earlier = match &resume {
                 Some(resume) => Some(recipe.take_over(&resume.folder().join(folder::RECIPE))?),
+                None if !folder.checkpoints.steps().is_empty() => {
+                    let earlier = recipe.take_over(&folder.recipe_file())?;
+                    tell(Event::Warning {
+                        problem: "no checkpoint is sound, so the run starts again from step 1",
+                        help: "to go on from one, stop the run, mend it, and give it its name back",
+                    });
+                    Some(earlier)
+                }
                 // No step is kept, so another recipe may start afresh.
                 None => recipe.take_over(&folder.recipe_file()).ok(),
             };
@@ -162,6 +171,15 @@ impl Run {
         // Only now is the job sure to start, and anything written.
         let done = trainer.engine.steps();
         let metrics = folder.start(job, self.earlier, done, tell)?;
+        if metrics.history.steps() < done {
+            let lacking = metrics.history.steps() + 1;
+            tell(Event::Warning {
+                problem: &format!(
+                    "metrics.jsonl lacks steps {lacking} to {done}, and so will the report"
+                ),
+                help: "the result does not suffer; when you move a run, move all of its folder",
+            });
+        }
         tell(Event::Started { job, done, checkpoint: resume.as_ref().map(Resume::folder) });
         let watchdog = trainer.engine.watchdog();
         let mut course = Course::new(job, trainer, folder, metrics, fingerprint, tell);

@@ -109,6 +109,12 @@ fn the_best_checkpoint_is_kept_beside_the_newest_also_over_a_resume() {
     case.assert_same_run("whole");
     assert_eq!(case.names("run/checkpoints"), kept);
 
+    // Losses on other rows are no rivals of these.
+    case.unfinish();
+    fs::remove_dir_all(case.path("run/checkpoints/step-39")).unwrap();
+    exits(0, &mut case.resume(&[&settings[..], &[EVAL]].concat()));
+    assert!(case.path(&format!("run/checkpoints/step-{best}")).exists());
+
     exits(
         0,
         case.finetune(&[&settings[..], &["output.save_every=never"]].concat()).arg("--overwrite"),

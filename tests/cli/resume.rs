@@ -77,6 +77,55 @@ fn with_no_checkpoint_it_starts_afresh_and_a_finished_run_is_left_as_it_is() {
     assert_refused(&mut case.resume(&["train.steps=9"]), "steps was 8 and is now 9", "--overwrite");
     assert!(case.read("run/metrics.jsonl") == before);
     case.assert_same_run("whole");
+
+    case.write("other.jsonl", r#"{"input_ids": [1, 2, 3]}"#);
+    assert_refused(&mut case.resume(&["data.train=other.jsonl"]), "on other data", "--overwrite");
+    fs::remove_file(case.path(&format!("run/{WEIGHTS}"))).unwrap();
+    assert_refused(&mut case.resume(&[]), "safetensors is gone", "put it back");
+
+    let diverging =
+        ["train.learning_rate=1e30", "train.steps=2", "train.warmup_steps=0", "output.dir=nan"];
+    for _ in 0..2 {
+        assert!(exits(1, &mut case.resume(&diverging)).contains("probably diverged"));
+    }
+}
+
+#[test]
+fn checkpoints_that_are_out_of_reach_are_not_taken_for_none_or_for_damaged() {
+    let case = cut_short(Case::new("mistral"), &[]);
+    let link =
+        |from: &str, to: &str| std::os::unix::fs::symlink(case.path(to), case.path(from)).unwrap();
+    let rename = |from: &str, to: &str| fs::rename(case.path(from), case.path(to)).unwrap();
+    rename("run/checkpoints", "unmounted");
+    link("run/checkpoints", "disk");
+    assert_refused(&mut case.resume(&SAVING), "for checkpoints", "mount its disk");
+    rename("unmounted", "disk");
+
+    // Even root cannot follow a link to itself.
+    let moments = "disk/step-6/moments.bin";
+    rename(moments, "moments.bin");
+    link(moments, moments);
+    assert_refused(&mut case.resume(&SAVING), "cannot read moments.bin", "make it readable");
+    rename("moments.bin", moments);
+
+    rename("run/.rpipe-run.json", "manifest");
+    assert_refused(&mut case.resume(&SAVING), "no .rpipe-run.json", "hidden file");
+    rename("manifest", "run/.rpipe-run.json");
+    assert_eq!(case.lines("run/metrics.jsonl").len(), 8);
+
+    case.write("run/metrics.jsonl", "");
+    assert!(exits(0, &mut case.resume(&SAVING)).contains("lacks steps 1 to 6"));
+}
+
+#[test]
+fn with_every_checkpoint_damaged_only_the_same_recipe_starts_again_and_says_so() {
+    let case = cut_short(Case::new("mistral"), &[]);
+    [3, 6]
+        .iter()
+        .for_each(|step| case.write(&format!("run/checkpoints/step-{step}/moments.bin"), ""));
+    assert_refused(&mut case.resume(&[SAVING[1], "train.seed=1"]), "seed was 42", "--overwrite");
+    assert!(exits(0, &mut case.resume(&SAVING)).contains("starts again from step 1"));
+    case.assert_same_run("whole");
 }
 
 #[test]
@@ -190,7 +239,7 @@ fn only_rpipes_own_files_are_pruned_or_overwritten() {
     exits(0, &mut case.resume(&[SAVING[1], "output.save_every=1", "output.keep_checkpoints=1"]));
     assert_eq!(case.names("run/checkpoints"), ["step-1", "step-3", "step-7"]);
     assert_eq!(case.names("run/checkpoints/step-3"), ["notes.txt"]);
-    assert_refused(case.finetune(&[]).arg("--overwrite"), "step-3 is in the way", "move it");
+    assert_refused(case.finetune(&[]).arg("--overwrite"), "is in the way", "move it");
 
     ["step-1", "step-3"]
         .iter()

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Child;
 
-use crate::support::{Case, LONG, NVME, exits, start_until};
+use crate::support::{Case, LONG, NVME, exits, in_shell, start_until};
 
 fn send(child: &Child, signal: i32) {
     // SAFETY: the call takes no memory, and the process is this test's own child.
@@ -19,6 +19,9 @@ fn the_first_finishes_the_step_and_saves() {
     for (signal, status) in [(libc::SIGINT, 130), (libc::SIGTERM, 143)] {
         let (mut child, lines) =
             start_until("step ", &mut case.resume(&[&LONG[..], &NVME].concat()));
+        // As `timeout` does.
+        send(&child, signal);
+        std::thread::yield_now();
         send(&child, signal);
         let stderr = lines.map(Result::unwrap).collect::<Vec<_>>().join("\n");
         assert_eq!(child.wait().unwrap().code(), Some(status), "{stderr}");
@@ -42,4 +45,18 @@ fn a_second_ends_a_run_that_cannot_finish_its_step() {
     [libc::SIGINT, libc::SIGTERM].into_iter().for_each(|signal| send(&child, signal));
     assert!(matches!(child.wait().unwrap().code(), Some(130 | 143)));
     drop(unread);
+}
+
+#[test]
+fn a_hang_up_saves_unless_it_is_ignored() {
+    for (script, status) in
+        [("exec env --default-signal=HUP \"$@\"", 129), ("trap '' HUP; exec \"$@\"", 0)]
+    {
+        let case = Case::new("mistral");
+        let (mut child, lines) = start_until("step ", &mut in_shell(script, &case.finetune(&LONG)));
+        send(&child, libc::SIGHUP);
+        let has_saved =
+            lines.filter(|line| line.as_ref().unwrap().starts_with("saved ")).count() > 0;
+        assert_eq!((child.wait().unwrap().code(), has_saved), (Some(status), status != 0));
+    }
 }

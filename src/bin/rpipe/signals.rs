@@ -1,14 +1,18 @@
-//! Ctrl-C and SIGTERM. The first lets the run finish its step and save; a second ends it at once.
+//! Ctrl-C, SIGTERM and SIGHUP. The first lets the run finish its step and save; a second ends it.
 
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::time::{Duration, Instant};
 
 use rpipe::StopHandle;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::failure::{Failure, Result, tell};
+
+/// The same signal again within this time is the same request: `timeout` sends each one twice.
+const ECHO: Duration = Duration::from_millis(300);
 
 #[derive(Clone, Default)]
 pub struct Signals {
@@ -23,9 +27,18 @@ impl Signals {
         let shared = Self::default();
         let Self { is_training, first } = shared.clone();
         let watch = || {
-            let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+            let heeded = [SIGINT, SIGTERM].into_iter().chain((!is_under_nohup()).then_some(SIGHUP));
+            let mut signals = signal_hook::iterator::Signals::new(heeded)?;
             std::thread::Builder::new().name("rpipe-signals".into()).spawn(move || {
+                let mut asked_at = None::<Instant>;
                 for signal in signals.forever() {
+                    let is_echo = signal == first.load(SeqCst)
+                        && asked_at.is_some_and(|at| at.elapsed() < ECHO);
+                    // A terminal that closes may hang up more than once, and nobody is waiting.
+                    if is_echo || signal == SIGHUP && asked_at.is_some() {
+                        continue;
+                    }
+                    asked_at = Some(Instant::now());
                     if first.swap(signal, SeqCst) != 0 || !is_training.load(SeqCst) {
                         signal_hook::low_level::exit(status(signal).into());
                     }
@@ -53,4 +66,12 @@ impl Signals {
 
 fn status(signal: i32) -> u8 {
     128 + signal as u8
+}
+
+/// Whether the process was started with SIGHUP ignored.
+fn is_under_nohup() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = ignored.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_none_or(|mask| mask >> (SIGHUP - 1) & 1 == 1)
 }
