@@ -4,11 +4,11 @@ use std::convert::Infallible;
 use std::ops::ControlFlow::Continue;
 use std::path::{Path, PathBuf};
 
-use rpipe_recipes::{Lora, Method, Recipe, Targets, Warmup};
+use rpipe_recipes::{ChatTemplate, Eval, Lora, Method, Recipe, Targets, Warmup};
 
 use crate::error::{Error, Result};
 use crate::trained::Trained;
-use crate::{Evaluation, Event, Job, Trainer, trainer};
+use crate::{Evaluation, Event, Job, Trainer, fingerprint, trainer};
 
 /// How [`evaluate`] works. Start from the default, and set what should differ.
 #[derive(Clone, Debug, Default)]
@@ -29,7 +29,7 @@ pub fn evaluate(
     options: &EvaluateOptions,
     mut observer: impl FnMut(Event),
 ) -> Result<Evaluation> {
-    let mut recipe = recipe_of(path.as_ref(), options, &mut observer)?;
+    let (mut recipe, trained_on) = recipe_of(path.as_ref(), options, &mut observer)?;
     if recipe.data.eval.is_none() {
         return Err(Error::setup(
             format!("the recipe of {} has no held-out rows", path.as_ref().display()),
@@ -45,6 +45,13 @@ pub fn evaluate(
     (recipe.train.method, recipe.train.warmup) = (Method::Lora, Warmup::Steps(0));
 
     let job = &Job::prepare_after(recipe, None, &mut observer)?;
+    let is_share = matches!(job.recipe().0.data.eval, Some(Eval::Share(_)));
+    if is_share && trained_on.is_some_and(|data| data != fingerprint::data(&job.dataset)) {
+        observer(Event::Warning {
+            problem: "the data or its split is not the run's, so trained rows may be among those held out",
+            help: "put back the run's files and settings, or name other rows with --set data.eval=FILE",
+        });
+    }
     let mut trainer =
         Trainer::load(job, &trainer::fetch_weights(job, &mut observer)?, None, &mut observer)?;
     let Continue(evaluation) = Evaluation::of::<Infallible>(job, &mut trainer, |progress| {
@@ -55,21 +62,29 @@ pub fn evaluate(
     Ok(evaluation)
 }
 
-/// A recipe that starts from the weights to evaluate.
+/// A recipe that starts from the weights to evaluate, and the fingerprint of what they learnt from.
 fn recipe_of(
     path: &Path,
     options: &EvaluateOptions,
     observer: &mut dyn FnMut(Event),
-) -> Result<Recipe> {
+) -> Result<(Recipe, Option<String>)> {
     if path.is_file() || !path.exists() && path.extension().is_some_and(|it| it == "toml") {
         if options.base.is_some() {
             let help = "leave out --base, and pass --set model.path=MODEL";
             return Err(Error::setup(format!("{} is a recipe, not a run", path.display()), help));
         }
-        return Ok(Recipe::load(path, &options.overrides)?);
+        return Ok((Recipe::load(path, &options.overrides)?, None));
     }
-    let Trained { recipe, adapter, .. } =
-        Trained::find(path, options.base.as_deref(), &options.overrides, observer)?;
+    let sets = |start: &str| options.overrides.iter().any(|it| it.trim_start().starts_with(start));
+    if let Some(key) = ["lora.", "model.path", "model.revision"].into_iter().find(|key| sets(key)) {
+        return Err(Error::setup(
+            format!("--set {key}… cannot change the weights of {}", path.display()),
+            "leave it out; for another base pass --base, and for other weights give a recipe file",
+        ));
+    }
+    let trained = Trained::find(path, options.base.as_deref(), &options.overrides, observer)?;
+    let (trained_on, Trained { recipe, adapter, tokenizer, .. }) =
+        (trained.data_fingerprint(), trained);
     let Some(mut recipe) = recipe else {
         let key = if adapter.is_some() { "lora.from" } else { "model.path" };
         return Err(Error::setup(
@@ -80,6 +95,14 @@ fn recipe_of(
             format!("give a recipe file in its place, with --set {key}={}", path.display()),
         ));
     };
+    // The result holds the template that it was trained with, whatever became of the file.
+    let saved = tokenizer.join("chat_template.jinja");
+    if let ChatTemplate::File(file) = &mut recipe.model.chat_template
+        && saved.is_file()
+        && !sets("model.chat_template")
+    {
+        *file = saved;
+    }
     recipe.lora.from = adapter;
-    Ok(recipe)
+    Ok((recipe, trained_on))
 }

@@ -101,6 +101,19 @@ impl Trained {
         self.origin.as_ref().and_then(read).unwrap_or_default()
     }
 
+    /// That of the data that it was trained on, if its run or its checkpoint says.
+    pub fn data_fingerprint(&self) -> Option<String> {
+        let own = self.adapter.as_deref().unwrap_or(self.base.path());
+        match fs::read(own.join(RECORD)) {
+            Ok(text) => Some(
+                serde_json::from_slice::<Value>(&text).ok()?["fingerprint"]["data"]
+                    .as_str()?
+                    .into(),
+            ),
+            Err(_) => run::result_record(&self.origin.as_ref()?.0).1,
+        }
+    }
+
     /// The adapter, if there is one.
     pub fn open_adapter(&self) -> Result<Option<Adapter>> {
         if self.settings.weights == Weights::Random {

@@ -54,7 +54,14 @@ fn text(kind: Kind, model: &Model, recipe: Option<&Recipe>, history: &History) -
         Weights::Checkpoint => "The licences of the base model and of the data still apply.".into(),
         Weights::Random => "**It started from random weights, and is only a benchmark.**".into(),
     });
-    parts.extend(["## Use".into(), code_block("python", &usage(kind, hub_name))]);
+    let mut code = usage(kind, hub_name);
+    if kind == Kind::Adapter && model.eos_token.is_some() {
+        code = format!(
+            "from transformers import GenerationConfig\n{code}\n# The base model would not stop at the \
+             end of a turn.\nmodel.generation_config = GenerationConfig.from_pretrained(path)"
+        );
+    }
+    parts.extend(["## Use".into(), code_block("python", &code)]);
     if let Some(system) = recipe.and_then(|recipe| recipe.data.system.as_ref()) {
         parts.push("Rows with no system prompt of their own were given this one:".into());
         parts.push(code_block("text", system));
@@ -203,6 +210,16 @@ mod tests {
             assert!(card.contains(&format!("model = {loader}.from_pretrained(path)")));
             assert!(card.contains("with rpipe on `train.jsonl`.") && !card.contains("## Results"));
         }
+    }
+
+    #[test]
+    fn an_adapter_with_its_own_end_token_is_loaded_with_its_generation_config() {
+        let mut recipe = ready_made();
+        assert!(!card(&recipe, Kind::Adapter, Vec::new()).contains("GenerationConfig"));
+        recipe.model.eos_token = Some("<|im_end|>".into());
+        assert!(
+            card(&recipe, Kind::Adapter, Vec::new()).contains("GenerationConfig.from_pretrained")
+        );
     }
 
     #[test]

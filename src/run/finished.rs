@@ -37,7 +37,7 @@ pub(super) fn look_again(
 ) -> Result<Outcome> {
     let (mut now, shown) = (recipe.0.clone(), result.display());
     now.take_over(&folder.recipe_file())?;
-    let (files, trained_on) = folder.result_record();
+    let (files, trained_on) = super::result_record(recipe.output_dir());
     let is_weights = |file: &&PathBuf| file.extension().is_some_and(|it| it == "safetensors");
     if let Some(lost) = files.iter().filter(is_weights).find(|file| !file.exists()) {
         return Err(Error::setup(

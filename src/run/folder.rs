@@ -171,12 +171,6 @@ impl RunFolder {
         [ADAPTER, MODEL].into_iter().find(has).map(|name| self.path.join(name))
     }
 
-    /// The files that a finished run wrote, and the fingerprint of its data.
-    pub fn result_record(&self) -> (Vec<PathBuf>, Option<String>) {
-        let Manifest { files, data, .. } = self.read_manifest();
-        (files.iter().map(|file| self.path.join(file)).collect(), data)
-    }
-
     pub fn recipe_file(&self) -> PathBuf {
         self.path.join(RECIPE)
     }
@@ -311,18 +305,13 @@ impl RunFolder {
 
     /// The files that the manifest vouches for: none, if it is missing or damaged.
     fn listed(&self) -> Result<Vec<PathBuf>> {
-        match self.read_manifest() {
+        match read_manifest(&self.path) {
             manifest if manifest.format > FORMAT => Err(Error::setup(
                 format!("{} holds a run of a newer rpipe", self.path.display()),
                 format!("upgrade rpipe, or {ELSEWHERE}"),
             )),
             manifest => Ok(manifest.files),
         }
-    }
-
-    fn read_manifest(&self) -> Manifest {
-        let text = fs::read(self.path.join(MANIFEST)).unwrap_or_default();
-        serde_json::from_slice(&text).unwrap_or_default()
     }
 
     /// Lists the records and the `result`'s files. The manifest holds the lock, so it is not replaced
@@ -341,6 +330,16 @@ impl RunFolder {
             ELSEWHERE,
         )
     }
+}
+
+fn read_manifest(run: &Path) -> Manifest {
+    serde_json::from_slice(&fs::read(run.join(MANIFEST)).unwrap_or_default()).unwrap_or_default()
+}
+
+/// The files that a finished run wrote, and the fingerprint of its data.
+pub(crate) fn result_record(run: &Path) -> (Vec<PathBuf>, Option<String>) {
+    let Manifest { files, data, .. } = read_manifest(run);
+    (files.iter().map(|file| run.join(file)).collect(), data)
 }
 
 pub(super) fn recipe_file(recipe: &Recipe) -> SavedFile {

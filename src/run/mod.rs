@@ -21,6 +21,7 @@ use crate::{Event, Job, Recipe, Trainer, fingerprint, trainer};
 pub(crate) use checkpoints::Checkpoints;
 use course::Course;
 use folder::RunFolder;
+pub(crate) use folder::result_record;
 pub(crate) use metrics::history;
 
 /// A recipe's whole run in its `output.dir`, as `rpipe finetune` does it.

@@ -74,6 +74,12 @@ fn the_command_gives_the_runs_own_figures_from_a_recipe_a_checkpoint_and_a_resul
         let other = evaluate(&case, "run", &[EVAL]);
         assert!(other["eval_target_tokens"].as_u64() > found[2]["eval_target_tokens"].as_u64());
         assert!(answers(&mut case.rpipe(&["eval", "run"])).starts_with("held-out loss "));
+        for what in ["run", "run/checkpoints/step-4"] {
+            let warns = |seed| {
+                exits(0, &mut case.rpipe(&["eval", what, "--set", seed])).contains("trained rows")
+            };
+            assert_eq!(["train.seed=42", "train.seed=1"].map(warns), [false, true]);
+        }
     }
 }
 
@@ -152,9 +158,28 @@ fn what_cannot_be_evaluated_is_refused() {
         (&["recipe.toml", "--base", "model"], "is a recipe", "model.path"),
         (&["start"], "no recipe", "--set lora.from=start"),
         (&["model"], "no recipe", "--set model.path=model"),
+        (&["start", "--set", "lora.from=model"], "cannot change the weights", "recipe file"),
         (&["typo"], "no folder", "run's folder"),
         (&["typo.toml"], "typo.toml", ""),
     ] {
         assert_refused(case.rpipe(&["eval"]).args(arguments), cause, cure);
     }
+}
+
+#[test]
+fn a_run_is_evaluated_with_the_template_that_it_saved() {
+    let case = Case::new("llama3");
+    crate::generate::write_tokenizer(&case);
+    case.write("own.jinja", "{% for m in messages %}{{ m.content }}<eos>{% endfor %}");
+    case.write("chat.jsonl", r#"{"prompt": "Hi", "completion": "Ho"}"#);
+    exits(
+        0,
+        &mut case.finetune(&[
+            "model.chat_template=own.jinja",
+            "data.train=chat.jsonl",
+            "data.eval=chat.jsonl",
+        ]),
+    );
+    fs::remove_file(case.path("own.jinja")).unwrap();
+    assert_scores_match(&evaluate(&case, "run", &[]), case.lines(METRICS).last().unwrap());
 }

@@ -3,6 +3,7 @@
 use std::fs;
 
 use safetensors::Dtype;
+use serde_json::Value;
 
 use crate::eval::{assert_scores_match, evaluate};
 use crate::generate::{write_llama, write_tokenizer};
@@ -54,6 +55,10 @@ fn matches_peft(family: &str, name: &str, settings: [&str; 2]) {
         assert!(exits(0, &mut case.resume(&settings)).contains("resuming after step 5"));
         assert!(case.read(&format!("run/{WEIGHTS}")) == adapter);
     }
+    let config: Value =
+        serde_json::from_slice(&case.read("run/adapter/adapter_config.json")).unwrap();
+    assert_eq!(format!("lora.train_modules={}", config["modules_to_save"]), settings[0]);
+    assert_eq!(config["ensure_weight_tying"] == true, (family, name) == ("llama3", "both"));
     // The saved adapter is read again, and so is the model that it is merged into.
     assert_scores_match(&evaluate(&case, "run", &[]), &scores[1]);
     fs::rename(case.path("run/adapter"), case.path("tuned")).unwrap();

@@ -97,7 +97,10 @@ impl Message {
                 return Err(Error::new("its weight is neither 0 nor 1", help));
             }
         };
-        let trained = weighted && role == "assistant";
+        // Axolotl's and ms-swift's ways to say the same.
+        let is_off =
+            ["train", "training", "loss"].iter().any(|key| extra.get(*key) == Some(&json!(false)));
+        let trained = weighted && !is_off && role == "assistant";
         let mut message = Self { role: role.into(), content, extra, trained };
         if reasoning.is_some() {
             message.set_reasoning(reasoning);
@@ -117,6 +120,13 @@ impl Message {
 
     pub fn reasoning_field(&self) -> Option<&str> {
         self.extra.get(REASONING_FIELDS[0])?.as_str().filter(|text| !text.is_empty())
+    }
+
+    /// Whether it says, thinks and calls nothing.
+    pub fn is_empty(&self) -> bool {
+        self.content.trim().is_empty()
+            && self.tool_calls().is_none()
+            && self.reasoning_field().is_none()
     }
 
     pub fn is_assistant(&self) -> bool {

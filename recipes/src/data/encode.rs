@@ -95,10 +95,17 @@ impl<'a> Encoder<'a> {
             }
         }
         let row = Row::read(&fields)?;
+        super::row::refuse_own_template_args(&fields, &self.recipe.model.template_args)?;
+        outcome.notes.extend(fields.unused().map(Note::Unused));
         let missing = self.missing.filter(|missing| missing.hinders(&row, &self.recipe.model));
         outcome.notes.extend(missing.map(Note::Estimated));
         if let Row::Pair(chat) = &row
             && chat.messages.iter().rev().take(2).any(|half| half.content.trim().is_empty())
+        {
+            outcome.notes.push(Note::EmptyHalf);
+        }
+        if let Row::Chat(chat) = &row
+            && chat.messages.iter().any(|turn| turn.trained && turn.is_empty())
         {
             outcome.notes.push(Note::EmptyHalf);
         }

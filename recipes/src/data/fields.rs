@@ -11,10 +11,16 @@ pub(super) const MAIN: [Column; 4] =
 
 /// What is read of a row beside its columns, if only to refuse it.
 #[rustfmt::skip]
-const OTHERS: [&str; 13] = [
+const OTHERS: [&str; 15] = [
     "input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks",
     "functions", "history", "chosen", "rejected", "label", "question", "answer", "response",
+    "kto_tag", "chat_template_kwargs",
 ];
+
+/// Fields that a row's author most likely meant the model to see, and that no shape reads.
+#[rustfmt::skip]
+const TELLING: [&str; 8] =
+    ["context", "reasoning", "reasoning_content", "thinking", "image", "images", "audios", "videos"];
 
 /// Names that the two halves of an exchange often have. They are suggested, never assumed.
 const LIKELY: [&[&str]; 2] = [
@@ -55,7 +61,8 @@ pub(super) fn is_main(name: &str, data: &Data) -> bool {
 
 /// Whether a field of this name is read at all.
 pub(super) fn is_known(name: &str, data: &Data) -> bool {
-    names_one_of(name, Column::ALL, data) || OTHERS.contains(&&*folded(name))
+    names_one_of(name, Column::ALL, data)
+        || OTHERS.iter().chain(&TELLING).any(|other| *other == folded(name))
 }
 
 /// The error for rows with these fields, none of which says what to train on.
@@ -81,8 +88,10 @@ fn suggestion(names: &[String]) -> Option<String> {
     let [prompt, completion] = LIKELY.map(|likely| {
         likely.iter().find_map(|likely| names.iter().find(|name| folded(name) == *likely))
     });
+    let context = names.iter().find(|name| folded(name) == "context");
+    let input = context.map_or_else(String::new, |name| format!(", input = {name:?}"));
     Some(format!(
-        "if these are the two halves, set data.columns = {{ prompt = {:?}, completion = {:?} }}",
+        "if these are the two halves, set data.columns = {{ prompt = {:?}{input}, completion = {:?} }}",
         prompt?, completion?
     ))
 }
@@ -123,6 +132,15 @@ impl<'a> Fields<'a> {
             Some(field) => self.find(field).filter(|value| !value.is_null()),
             None => usual_names(column).iter().find_map(|name| self.own(name)),
         }
+    }
+
+    /// Those that hold something which is left out, and is probably missed.
+    pub fn unused(&self) -> impl Iterator<Item = &'static str> {
+        let is_a_list = self.get(Column::Prompt).is_some_and(Value::is_array);
+        let all = TELLING.into_iter().chain(is_a_list.then_some("input"));
+        all.filter(|name| {
+            self.filled(name).is_some_and(|it| it.as_array().is_none_or(|it| !it.is_empty()))
+        })
     }
 
     fn name(&self, column: Column) -> String {

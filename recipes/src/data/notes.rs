@@ -27,6 +27,7 @@ pub(super) enum Note {
     ControlToken,
     NoEndOfTurn,
     NoColumn(Column),
+    Unused(&'static str),
     Estimated(Missing),
 }
 
@@ -70,7 +71,8 @@ impl Note {
             ),
             Self::Lost(Loss::Tools) => (
                 left_out("tools or tool calls"),
-                "use a model whose template knows tools, or set model.chat_template",
+                "a call that is left out is trained as an empty answer: use a model whose template \
+                 knows tools, or set model.chat_template",
             ),
             Self::EmptyHalf => (
                 "the prompt or the completion is empty, and is trained on so".into(),
@@ -91,6 +93,11 @@ impl Note {
             Self::NoColumn(column) => (
                 format!("no field \"{}\" for the {column}", data.columns.get(&column)?),
                 "check its spelling in data.columns",
+            ),
+            Self::Unused(field) => (
+                format!("the field \"{field}\" is left out"),
+                "if the model should see it, name it as input in data.columns, or move it into a \
+                 message; reasoning goes in the assistant's, as reasoning_content",
             ),
             Self::Estimated(Missing::Tokenizer) => (
                 estimated("tokenizer.json"),

@@ -116,14 +116,34 @@ fn chat(fields: &Fields, mut messages: Vec<Message>) -> Result<Chat> {
 fn refuse_preferences(fields: &Fields) -> Result<()> {
     let is_chosen = fields.data.columns.values().any(|field| folded(field) == "chosen");
     let answers = fields.get(Column::Messages).or(fields.get(Column::Completion)).is_some();
-    let label = fields.filled("label").filter(|_| answers).map(|_| "label");
+    let label = ["label", "kto_tag"].into_iter().find(|f| answers && fields.filled(f).is_some());
     let pair =
         ["chosen", "rejected"].into_iter().find(|f| !is_chosen && fields.filled(f).is_some());
     match pair.or(label) {
         Some(field) => Err(Error::new(
             format!("this is a preference row (it has \"{field}\"), which rpipe cannot train on"),
             "keep only the good answers, as messages or as prompt and completion, and remove the \
-             chosen, rejected and label fields",
+             chosen, rejected and label fields; or set data.columns = { completion = \"chosen\" }",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// TRL gives each row's template its own variables, and here a job has one set.
+pub(super) fn refuse_own_template_args(fields: &Fields, shared: &toml::Table) -> Result<()> {
+    const FIELD: &str = "chat_template_kwargs";
+    let own = fields.filled(FIELD).map(|own| chat::parsed(own, FIELD)).transpose()?;
+    let mut own = own.iter().filter_map(Value::as_object).flatten();
+    match own
+        .find(|(key, value)| serde_json::json!(shared.get(*key)) != **value && !value.is_null())
+    {
+        Some((key, value)) => Err(Error::new(
+            format!(
+                "its {FIELD} set {} to {}, and the recipe does not",
+                excerpt(key),
+                excerpt(value)
+            ),
+            "set the same in model.template_args, which holds for every row, or remove the field",
         )),
         None => Ok(()),
     }

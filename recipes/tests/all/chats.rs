@@ -160,10 +160,12 @@ fn turns_can_be_context_only_or_follow_each_other() {
     let pair = json!({ "prompt": context["messages"], "completion": [last] });
     assert_eq!(job.show(pair, &[]), expected);
 
-    let mut weighted = context;
-    weighted["messages"][1]["weight"] = json!(0);
-    weighted["messages"].as_array_mut().unwrap().push(last);
-    assert_eq!(job.show(weighted, &[]), expected);
+    for (key, off) in [("weight", json!(0)), ("train", json!(false)), ("loss", json!(false))] {
+        let mut marked = context.clone();
+        marked["messages"][1][key] = off;
+        marked["messages"].as_array_mut().unwrap().push(last.clone());
+        assert_eq!(job.show(marked, &[]), expected);
+    }
     refused(job.dataset(&[chat(&["q"])], &[]), "no row is left", "assistant turn");
 }
 

@@ -123,6 +123,8 @@ fn bad_rows_are_named_by_file_and_line() {
         (r#"{"input_ids": [1, 2], "attention_mask": [1, 0]}"#, "padded"),
         (r#"{"input_ids": [1, 2], "completion_mask": [1]}"#, "completion_mask has 1 entries"),
         (r#"{"prompt": "a", "response": "b", "text": "c"}"#, "\"text\" or on \"prompt\""),
+        (r#"{"prompt": "a", "completion": "b", "kto_tag": false}"#, "preference row"),
+        (r#"{"text": "a", "chat_template_kwargs": {"think": false}}"#, "set think to false"),
         (r#"{"messages": []}"#, "no messages"),
         (r#"{"messages": "hi"}"#, "list of messages"),
         (&message(r#""content": "a""#), "has no role"),
@@ -215,4 +217,31 @@ fn a_damaged_row_is_refused_or_well_formed() {
         }
     }
     assert!(loaded > 20, "{loaded}");
+}
+
+#[test]
+fn what_a_row_would_lose_is_told() {
+    let job = Job::with_template(TEMPLATE);
+    let dolly = [json!({ "instruction": "q", "context": "c", "response": "a" })];
+    refused(job.dataset(&dolly, &[]), "no \"completion\"", "input = \"context\"");
+    let halves = "data.columns.completion=response";
+    warned(&job.dataset(&dolly, &[halves]).unwrap(), &["\"context\" is left out"]);
+    warned(&job.dataset(&dolly, &[halves, "data.columns.input=context"]).unwrap(), &[]);
+    warned(&job.dataset(&[chat(&["q", ""])], &[]).unwrap(), &["is empty"]);
+
+    let mut row = chat(&["q", "a"]);
+    row["chat_template_kwargs"] = json!({ "think": false });
+    warned(&job.dataset(&[row], &["model.template_args.think=false"]).unwrap(), &[]);
+
+    job.write("list.md", "[\"a\"] is a list.");
+    assert_eq!(
+        job.load(&[
+            &format!("data.train={}", job.path("list.md").display()),
+            "data.columns.text=text"
+        ])
+        .unwrap()
+        .counts()
+        .examples,
+        1
+    );
 }

@@ -24,11 +24,18 @@ pub(in crate::data) fn suffix(path: &Path) -> String {
 
 pub(super) fn format(head: &str, suffix: &str, data: &Data) -> Result<Format> {
     refuse_other_content(head)?;
-    if let Some(format) = json(head) {
-        return Ok(format);
-    }
     let named_a_table = ["csv", "tsv"].contains(&suffix);
     let named_prose = ["txt", "md"].contains(&suffix);
+    // Prose may start as JSON does, but then it lacks the field that is said to hold the text.
+    let lacks =
+        |field: &String| !head.to_lowercase().contains(&format!("\"{}\"", field.to_lowercase()));
+    match json(head) {
+        Some(_) if named_prose && data.columns.get(&Column::Text).is_some_and(lacks) => {
+            return Ok(Format::Prose);
+        }
+        Some(format) => return Ok(format),
+        None => {}
+    }
     let known = Header::by_names(head, data).filter(|header| {
         // Prose may well have a line that is just "Text", or that starts with "text,".
         let is_bare = header.names.len() == 1 && (named_prose || header.line > 1);

@@ -9,7 +9,8 @@ use super::{Body, MOST_ROW_BYTES, Place, Record, not_utf8, too_large};
 use crate::error::excerpt;
 use crate::{Error, Result};
 
-const HELP: &str = "write one JSON object on each line, or one JSON array of objects";
+const HELP: &str = "write one JSON object on each line, or one JSON array of objects; JSON has no \
+                    NaN, and no half of a surrogate pair";
 
 /// A row's fields.
 pub(in crate::data) fn parse(row: &[u8]) -> Result<Map<String, Value>> {
