@@ -8,7 +8,6 @@ import argparse
 import json
 import math
 import random
-import shutil
 import struct
 import sys
 import tempfile
@@ -18,26 +17,35 @@ from pathlib import Path
 from harness import arguments, finetune
 
 HERE = Path(__file__).parent
-SHAPE = "llama-3.1-8b"
+# Shapes that are written with random weights, and how many of their layers.
+LAYERS = {"llama-3.1-8b": 32, "qwen3-235b-a22b": 2}
 # Each job's model, method, ram, vram, rows a step, their length, and its limit in GiB.
 JOBS = {
     "lora-1.7b": ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "lora", "768MiB", "768MiB", 2, 256, 1.5),
     "full-360m": ("HuggingFaceTB/SmolLM2-360M-Instruct", "full", "768MiB", "768MiB", 2, 512, 1.5),
-    "lora-8b": (SHAPE, "lora", "1280MiB", "2560MiB", 1, 128, 4.0),
+    "lora-8b": ("llama-3.1-8b", "lora", "1280MiB", "2560MiB", 1, 128, 4.0),
+    "lora-235b": ("qwen3-235b-a22b", "lora", "1536MiB", "4GiB", 1, 256, 6.0),
 }
 
 
 def tensors(config: dict[str, int]) -> Iterator[tuple[str, list[int]]]:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head, experts = config.get("head_dim", hidden // heads), config.get("num_experts", 0)
+    inner = config["moe_intermediate_size" if experts else "intermediate_size"]
+    keys = head * config["num_key_value_heads"]
     yield "model.embed_tokens", [config["vocab_size"], hidden]
     for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
-        for name, rows in [("q", hidden), ("k", keys), ("v", keys), ("o", hidden)]:
+        for name, rows in [("q", heads * head), ("k", keys), ("v", keys)]:
             yield f"{layer}.self_attn.{name}_proj", [rows, hidden]
-        yield f"{layer}.mlp.gate_proj", [inner, hidden]
-        yield f"{layer}.mlp.up_proj", [inner, hidden]
-        yield f"{layer}.mlp.down_proj", [hidden, inner]
+        yield f"{layer}.self_attn.o_proj", [hidden, heads * head]
+        for mlp in [f"mlp.experts.{at}" for at in range(experts)] or ["mlp"]:
+            yield f"{layer}.{mlp}.gate_proj", [inner, hidden]
+            yield f"{layer}.{mlp}.up_proj", [inner, hidden]
+            yield f"{layer}.{mlp}.down_proj", [hidden, inner]
+        if experts:
+            yield f"{layer}.mlp.gate", [experts, hidden]
+            yield from ((f"{layer}.self_attn.{name}_norm", [head]) for name in "qk")
         yield f"{layer}.input_layernorm", [hidden]
         yield f"{layer}.post_attention_layernorm", [hidden]
     yield "model.norm", [hidden]
@@ -49,9 +57,12 @@ def bf16(value: float) -> bytes:
 
 
 def write_checkpoint(folder: Path) -> None:
-    """The shape in bf16. Matrices repeat one random run, whose prime length fits no row."""
-    shutil.copytree(HERE / "shapes" / SHAPE, folder)
-    shapes = dict(tensors(json.loads((folder / "config.json").read_text())))
+    """Its shape in bf16. Matrices repeat one random run, whose prime length fits no row."""
+    config = json.loads((HERE / "shapes" / folder.name / "config.json").read_text())
+    config["num_hidden_layers"] = LAYERS[folder.name]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    shapes = dict(tensors(config))
     header, end = {}, 0
     for name, shape in shapes.items():
         offsets = [end, end := end + 2 * math.prod(shape)]
@@ -68,8 +79,8 @@ def write_checkpoint(folder: Path) -> None:
 
 def within_limit(binary: Path, folder: Path, name: str) -> bool:
     model, method, ram, vram, rows, length, limit = JOBS[name]
-    if model == SHAPE:
-        write_checkpoint(folder / SHAPE)
+    if model in LAYERS:
+        write_checkpoint(folder / model)
     # The same rows in both steps, so that the loss shows that the update arrived.
     draw = random.Random(1)
     lines = [{"input_ids": draw.choices(range(49152), k=length)} for _ in range(rows)]

@@ -19,6 +19,8 @@ const CARD_BYTES: u64 = 128 * MIB;
 const TOKEN_BYTES: u64 = 16;
 /// The plans in flight take about a byte for this many weights.
 const WEIGHTS_A_BYTE: u64 = 128;
+/// The planner puts no more than this many tokens of several rows in a micro-batch.
+const MOST_PACKED_TOKENS: usize = 1 << 14;
 
 /// What the process needs beside the run's buffers, with this data.
 pub(crate) fn reserved(workers: &[Worker], model: &Model, data: &Outline) -> u64 {
@@ -33,6 +35,8 @@ pub(crate) fn reserved(workers: &[Worker], model: &Model, data: &Outline) -> u64
         + TOKEN_BYTES * tokens as u64
         + (model.frozen_parameters() + model.trained_parameters()) as u64 / WEIGHTS_A_BYTE
         + gathering
+        + count
+            * model.sorting_bytes(tokens.min(data.counts.longest.max(MOST_PACKED_TOKENS))) as u64
         + cuda
 }
 

@@ -25,6 +25,7 @@
 
 mod budgets;
 mod data;
+mod disk_costs;
 mod error;
 mod evaluate;
 mod evaluation;

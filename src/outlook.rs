@@ -70,7 +70,17 @@ impl Outlook {
         let saved = self.saves(1.0).saturating_mul(self.blueprint.checkpoint_bytes());
         steps
             .saturating_add(saved)
-            .saturating_add(self.scratch_bytes + self.blueprint.saved_bytes())
+            .saturating_add(self.offloaded_bytes() + self.blueprint.saved_bytes())
+    }
+
+    /// The scratch file, and the weights that rpipe quantises.
+    pub fn offloaded_bytes(&self) -> u64 {
+        self.scratch_bytes + self.blueprint.cache().map_or(0, |(_, bytes)| bytes)
+    }
+
+    /// Whether any of those is more than a convenience.
+    pub fn needs_offload_dir(&self) -> bool {
+        self.blueprint.uses_disk && self.offloaded_bytes() > 0
     }
 
     /// The folder and the bytes of the scratch file, if there is one.
@@ -90,7 +100,8 @@ impl Outlook {
         });
         writeln!(f, "on disk  {}", on_disk.collect::<Vec<_>>().join(", "))?;
         let Some(folder) = self.scratch_folder() else {
-            return writeln!(f, "         read from the checkpoint's files; steps write nothing");
+            let files = self.blueprint.cache().map_or("the checkpoint's files", |_| "that copy");
+            return writeln!(f, "         read from {files}; steps write nothing");
         };
         let [scratch, read, written, total] =
             [self.scratch_bytes, self.traffic.read, self.traffic.written, self.written_bytes()]
@@ -154,6 +165,12 @@ impl fmt::Display for Outlook {
         let (recipe, counts) = (&self.recipe.0, self.outline.counts);
         let (family, precision) = (&model.config().family, recipe.train.precision);
         writeln!(f, "model    {} ({family}) in {precision}", recipe.model.path)?;
+        if let Some(packing) = model.packing() {
+            let copy = blueprint.cache().map(|(folder, bytes)| {
+                format!("; a copy of {} stays in {}", human_bytes(bytes), folder.display())
+            });
+            writeln!(f, "         its projections are in {packing}{}", copy.unwrap_or_default())?;
+        }
         let what = model.lora().map_or("the whole model".into(), |lora| {
             let tables = lora.tables.modules().into_iter().map(|name| format!(" and {name}"));
             format!("an adapter of rank {}{}", lora.rank, String::from_iter(tables))

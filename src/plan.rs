@@ -42,9 +42,11 @@ impl Plan {
     ) -> Result<Self> {
         let plan =
             Self::at(&Site::Described(MachineProfile::find(machine)?), recipe, &mut observer)?;
-        if plan.outlook.scratch_bytes > 0 && recipe.0.hardware.offload_dir.is_none() {
-            let help =
-                format!("set it to a folder with {} free", human_bytes(plan.outlook.scratch_bytes));
+        if plan.outlook.needs_offload_dir() && recipe.0.hardware.offload_dir.is_none() {
+            let help = format!(
+                "set it to a folder with {} free",
+                human_bytes(plan.outlook.offloaded_bytes())
+            );
             let problem =
                 "this plan keeps state on the machine's NVMe, and hardware.offload_dir is not set";
             observer(Event::Warning { problem, help: &help });
@@ -64,6 +66,7 @@ impl Plan {
         let machine =
             if let Site::Described(machine) = site { Some(machine.name.clone()) } else { None };
         let outlook = Outlook::new(recipe, blueprint, outline);
+        crate::disk_costs::warn(&outlook, observer);
         let advice = outlook
             .blueprint
             .advice(outlook.tokens_per_second(), [chosen.micro_batch_tokens, chosen.round_size]);

@@ -146,6 +146,9 @@ impl Site {
         hardware.storage.reserved = budgets::reserved(&hardware.workers, &model, outline);
         let mut blueprint = match self {
             Self::Here(workers) => {
+                // What rpipe quantises has files only in the offload folder.
+                hardware.storage.frozen_in_files &=
+                    !model.quantizes() || recipe.hardware.offload_dir.is_some();
                 let fits = |hardware: &_| Blueprint::fits(&model, hardware, &shape, updates);
                 let hardware = budgets::settle(hardware, workers, &model, mode, fits)?;
                 recipe.hardware.devices = Devices::List(workers.names.clone());

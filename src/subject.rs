@@ -1,8 +1,8 @@
 //! The model that a recipe names, and what is trained of it. No weight is read.
 
-use rpipe_engine::{Adapter, Base, Lora, Method, Model, ModelConfig, Tables, Targets};
+use rpipe_engine::{Adapter, Base, Lora, Method, Model, ModelConfig, Packing, Tables, Targets};
 use rpipe_recipes::hub::{Hub, ModelFolder};
-use rpipe_recipes::{Limits, Recipe};
+use rpipe_recipes::{Limits, Quantize, Recipe};
 
 use crate::Event;
 use crate::error::{Error, Result};
@@ -36,6 +36,11 @@ impl Subject {
             rpipe_recipes::Method::Lora => adapted_model(config, &recipe.lora, start.as_ref())?,
             rpipe_recipes::Method::Full => Model::new(config, Method::Full)?,
         };
+        let model = match recipe.model.quantize {
+            Quantize::None => model,
+            Quantize::Fp8 => model.quantized(Packing::Fp8)?,
+            Quantize::Nf4 => model.quantized(Packing::Nf4)?,
+        };
         Ok(Self { folder, base, model, start, limits })
     }
 }
@@ -51,24 +56,30 @@ fn adapted_model(
         rpipe_recipes::Targets::Modules(names) => Targets::Named(names),
     };
     let (dropout, tables) = (wanted.dropout, Tables::named(&wanted.train_modules));
-    let lora = Lora { rank: wanted.rank(), alpha: wanted.alpha(), dropout, targets, tables };
-    let as_written = Model::new(config.clone(), Method::Lora(lora))?;
-    let Some(Adapter { rank, alpha, targets, tables: held, .. }) = start else {
-        return Ok(as_written);
+    let lora = Lora { dropout, targets, tables, ..Lora::new(wanted.rank(), wanted.alpha()) };
+    let Some(start @ Adapter { rank, alpha, tables: held, .. }) = start else {
+        return Ok(Model::new(config, Method::Lora(lora))?);
     };
+    let as_written =
+        wanted.targets.is_some().then(|| Model::new(config.clone(), Method::Lora(lora)));
+    let as_written = as_written.transpose()?;
 
-    let (targets, tables) = (targets.clone(), held.and(tables));
-    let lora = Lora { rank: *rank, alpha: *alpha, dropout, targets, tables };
-    let model = Model::new(config, Method::Lora(lora)).map_err(|error| {
+    let lora = Lora { tables: held.and(tables), ..start.lora() };
+    let model = Model::new(config.clone(), Method::Lora(lora.clone())).map_err(|error| {
         let problem = format!("the adapter in lora.from is not for this model: {error}");
         Error::setup(problem, "set model.path to the model that the adapter was trained on")
     })?;
+    let model = if dropout > 0.0 {
+        Model::new(config, Method::Lora(Lora { dropout, ..lora }))?
+    } else {
+        model
+    };
     let names = model.target_names();
     let (key, found) = if wanted.rank.is_some_and(|wanted| wanted != *rank) {
         ("rank", rank.to_string())
     } else if wanted.alpha.is_some_and(|wanted| wanted != *alpha) {
         ("alpha", alpha.to_string())
-    } else if wanted.targets.is_some() && as_written.target_names() != names {
+    } else if as_written.is_some_and(|it| it.target_names() != names) {
         ("targets", names.join(", "))
     } else {
         return Ok(model);

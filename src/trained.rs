@@ -264,6 +264,7 @@ fn defaults(path: ModelPath, revision: Option<&str>) -> rpipe_recipes::Model {
         template_args: Default::default(),
         template_date: None,
         eos_token: None,
+        quantize: rpipe_recipes::Quantize::None,
         weights: Weights::Checkpoint,
     }
 }

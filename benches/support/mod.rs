@@ -1,4 +1,4 @@
-//! A SmolLM2-135M shape on CPU workers that it does not fit, and the time of its steps.
+//! A shape, by default SmolLM2-135M's, on CPU workers that it does not fit, and the time of its steps.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use rpipe_devices::cpu::{self, Cpu};
 use rpipe_devices::{Device, random};
 use rpipe_engine::{
     AdamW, Base, Blueprint, Checkpoint, Clipping, Example, Folder, Hardware, Lora, Method, Model,
-    ModelConfig, Moments, Placement, Prefetch, Result, Settings, Start, StepShape, Storage, Tables,
-    Targets, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
+    ModelConfig, Moments, Packing, Placement, Prefetch, Result, Settings, Start, StepShape,
+    Storage, Trace, Trainer, UpdateMode, Updates, Weights, Worker,
 };
 use serde_json::Value;
 
@@ -46,6 +46,10 @@ impl Mode {
 
 #[derive(Clone)]
 pub struct Run {
+    /// A `config.json`.
+    pub shape: &'static str,
+    pub rank: usize,
+    pub quantize: Option<Packing>,
     /// The layers, the vocabulary and the workers' memory are divided by this.
     pub divisor: u64,
     pub mode: Mode,
@@ -70,8 +74,16 @@ pub struct Run {
 impl Run {
     /// LoRA in RAM, on a checkpoint of random weights that lasts as long as the returned folder.
     pub fn new(divisor: u64) -> Result<(Self, tempfile::TempDir)> {
+        Self::of(include_str!("../shapes/smollm2-135m/config.json"), divisor)
+    }
+
+    /// The same, of another shape.
+    pub fn of(shape: &'static str, divisor: u64) -> Result<(Self, tempfile::TempDir)> {
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).expect("target is writable");
         let run = Self {
+            shape,
+            rank: 16,
+            quantize: None,
             divisor,
             mode: Mode::Lora,
             workers: 1,
@@ -91,14 +103,12 @@ impl Run {
     }
 
     pub fn blueprint(&self) -> Result<Blueprint> {
-        let shape = include_str!("../shapes/smollm2-135m/config.json");
-        let mut config: Value = serde_json::from_str(shape).expect("the shape is JSON");
+        let mut config: Value = serde_json::from_str(self.shape).expect("the shape is JSON");
         for key in ["num_hidden_layers", "vocab_size"] {
             config[key] = config[key].as_u64().map(|size| size / self.divisor).into();
         }
         let config = ModelConfig::parse(&config, Path::new("config.json"))?;
-        let (targets, tables) = (Targets::AllLinear, Tables::default());
-        let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets, tables };
+        let lora = Lora::new(self.rank, 32.0);
         let (method, vram) = match self.mode {
             Mode::Lora => (Method::Lora(lora), 320 << 20),
             _ => (Method::Full, 640 << 20),
@@ -125,8 +135,9 @@ impl Run {
         let delayed = self.mode == Mode::FullDelayed;
         let mode = if delayed { UpdateMode::Delayed } else { UpdateMode::Exact };
         let update = Updates { mode, clipping: Clipping::to(self.max_grad_norm()) };
-        let nominal =
-            Blueprint::new(Arc::new(Model::new(config, method)?), hardware, shape, update)?;
+        let model =
+            self.quantize.into_iter().try_fold(Model::new(config, method)?, Model::quantized)?;
+        let nominal = Blueprint::new(Arc::new(model), hardware, shape, update)?;
         // As in a real run, but what is slowed is told to the planner, not timed.
         let unslowed = Self { link_rate: None, ..self.clone() }.devices()?;
         let mut rates = nominal.calibrate(&unslowed, &self.folder)?;

@@ -4,8 +4,11 @@
 
 #include "column_sums.cuh"
 #include "cross_entropy.cuh"
+#include "dequantize.cuh"
 #include "elementwise.cuh"
 #include "rms_norm.cuh"
+#include "routing.cuh"
+#include "sinks.cuh"
 
 // Attention builds on its tiles,
 #include "tiles.cuh"

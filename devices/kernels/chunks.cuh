@@ -76,6 +76,16 @@ DEVICE void store_chunk(T* to, i64 left, Chunk chunk) {
     store_packed(to, left, packed);
 }
 
+template <typename T>
+DEVICE float load_one(const T* from) {
+    return load_chunk(from, 1)[0];
+}
+
+template <typename T>
+DEVICE void store_one(T* to, float value) {
+    store_chunk(to, 1, Chunk{{value}});
+}
+
 // Stores `chunk`, or with `add` its sum with what is there.
 template <typename T>
 DEVICE void write_chunk(T* to, i64 left, Chunk chunk, bool add) {

@@ -4,7 +4,7 @@
 //! An output never overlaps another operand, and is not read unless the operation says so. Any
 //! operand may be a strided view. An operation with an empty output does nothing.
 
-use crate::{DType, Matrix, Precision};
+use crate::{DType, Matrix, Packing, Precision};
 
 /// An operation and its operands.
 #[derive(Clone, Copy, Debug)]
@@ -26,6 +26,9 @@ pub enum Op {
     /// dense E4M3 `[runs, RUN_BYTES]`: just enough for the elements of `out`, which is E4M3 too, and
     /// has rows and columns in multiples of 16. `peaks` is as for [`Op::Quantize`].
     Unpack { out: Quantized, runs: Matrix, peaks: Matrix },
+    /// Fills `out`, which is dense and is whole groups, from quantised weights. `runs` is their dense
+    /// bytes, typed E4M3, with a row for each run that `out` reaches.
+    Dequantize { out: Matrix, runs: Matrix, packing: Packing },
     /// `out (+)= a · bᵀ`, with f32 sums. `out` is bf16 or f32, `b` is E4M3, and `a` is of either
     /// 8-bit type. The columns of all three are multiples of 16, and all rows start on 16 bytes.
     ScaledMatMul { out: Matrix, a: Scaled, b: Scaled, write: Write },
@@ -64,10 +67,32 @@ pub enum Op {
         dv: Matrix,
         delta: Matrix,
     },
+    /// Gives each head of [`Op::Attention`]'s results one more score, `sinks[0][head]`, whose value is
+    /// zero. [`Op::AttentionBackward`] then holds for the changed `out` and `lse`.
+    Sink { out: Matrix, lse: Matrix, sinks: Matrix },
+    /// `d_sinks +=` their gradient, given the results of [`Op::Sink`]. `d_sinks` is f32.
+    SinkBackward { d_sinks: Matrix, d_out: Matrix, out: Matrix, lse: Matrix, sinks: Matrix },
     /// `out = silu(gate) · up`.
     SwiGlu { out: Matrix, gate: Matrix, up: Matrix },
     /// Replaces `gate` and `up` with their gradients, given the output's gradient `dy`.
     SwiGluBackward { gate: Matrix, up: Matrix, dy: Matrix },
+    /// `out = g · sigmoid(slope · g) · (u + 1)`. `gate_up` is twice as wide: `g` is its even columns,
+    /// at most `limit`, and `u` its odd ones, within `±limit`.
+    ClampedGlu { out: Matrix, gate_up: Matrix, clamp: Clamp },
+    /// Replaces `gate_up` with its gradient, given the output's gradient `dy`.
+    ClampedGluBackward { gate_up: Matrix, dy: Matrix, clamp: Clamp },
+    /// Each row of `weights` is the softmax of that of `logits` where it is chosen, and otherwise 0.
+    Route { weights: Matrix, logits: Matrix, choice: Choice },
+    /// Replaces `logits` with their gradient, given that of [`Op::Route`]'s weights.
+    RouteBackward { logits: Matrix, d_weights: Matrix, choice: Choice },
+    /// `out[r] = x[r] · weights[t][e]`, where `pairs` is u32 `[rows, 2]` and `pairs[r] = (t, e)`.
+    Weigh { out: Matrix, x: Matrix, weights: Matrix, pairs: Matrix },
+    /// Replaces `dy`, the gradient of [`Op::Weigh`]'s output, with that of `x`, and sets each pair's
+    /// element of `d_weights`. No pair is repeated.
+    WeighBackward { d_weights: Matrix, dy: Matrix, x: Matrix, weights: Matrix, pairs: Matrix },
+    /// `out[r] += x[slot − first]`, in order, for each `slot` of `slots[r]` for which `x` has such a
+    /// row. `slots` is u32.
+    Collect { out: Matrix, x: Matrix, slots: Matrix, first: usize },
     /// `out[r] = x[rows[r]]`. `rows` is u32 `[out.rows, 1]`.
     Gather { out: Matrix, x: Matrix, rows: Matrix },
     /// `out[rows[r]] = x[r]`. `rows` is u32 `[x.rows, 1]`, with no repeats; other rows are kept.
@@ -104,6 +129,24 @@ impl Sums {
     pub fn fastest(precision: Precision) -> Self {
         if precision == Precision::F16 { Self::F16 } else { Self::F32 }
     }
+}
+
+/// The constants of [`Op::ClampedGlu`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[allow(missing_docs, reason = "the operation's formula names them")]
+#[repr(C)]
+pub struct Clamp {
+    pub limit: f32,
+    pub slope: f32,
+}
+
+/// Which of a row's logits [`Op::Route`] chooses: the largest, and of equal ones the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Choice {
+    /// How many.
+    pub count: usize,
+    /// Whether the softmax is over those alone, rather than over the whole row.
+    pub is_normalized: bool,
 }
 
 /// An 8-bit factor.
@@ -236,6 +279,16 @@ impl Op {
             Self::AttentionBackward { .. } => "attention_backward",
             Self::SwiGlu { .. } => "swiglu",
             Self::SwiGluBackward { .. } => "swiglu_backward",
+            Self::Dequantize { .. } => "dequantize",
+            Self::Sink { .. } => "sink",
+            Self::SinkBackward { .. } => "sink_backward",
+            Self::ClampedGlu { .. } => "clamped_glu",
+            Self::ClampedGluBackward { .. } => "clamped_glu_backward",
+            Self::Route { .. } => "route",
+            Self::RouteBackward { .. } => "route_backward",
+            Self::Weigh { .. } => "weigh",
+            Self::WeighBackward { .. } => "weigh_backward",
+            Self::Collect { .. } => "collect",
             Self::Gather { .. } => "gather",
             Self::Scatter { .. } => "scatter",
             Self::CrossEntropy { .. } => "cross_entropy",

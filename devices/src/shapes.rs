@@ -48,6 +48,17 @@ impl Op {
                 && is(a.bounds, a.q.rows, 2, DType::U32)
                 && a.window != Some(0)
         };
+        let sunk = |out: Matrix, lse: Matrix, sinks: Matrix| {
+            float(out)
+                && is(sinks, 1, sinks.cols, out.dtype)
+                && divides(sinks.cols, out.cols)
+                && is(lse, sinks.cols, out.rows, DType::F32)
+        };
+        let weighed = |x: Matrix, weights: Matrix, pairs: Matrix| {
+            float(x)
+                && is(weights, weights.rows, weights.cols, x.dtype)
+                && is(pairs, x.rows, 2, DType::U32)
+        };
         let aligned = |m: Matrix| {
             m.address.is_multiple_of(16)
                 && (m.rows < 2 || (m.stride * m.dtype.size()).is_multiple_of(16))
@@ -145,6 +156,35 @@ impl Op {
             Self::SwiGlu { out: other, gate, up }
             | Self::SwiGluBackward { gate, up, dy: other } => {
                 float(gate) && like(up, gate) && like(other, gate)
+            }
+            Self::Dequantize { out, runs, packing } => {
+                let (count, bytes) = (out.rows * out.cols, packing.run_bytes());
+                float(out)
+                    && (out.stride, runs.stride) == (out.cols, bytes)
+                    && count.is_multiple_of(packing.group())
+                    && is(runs, count.div_ceil(RUN), bytes, DType::E4M3)
+                    && aligned(runs)
+            }
+            Self::Sink { out, lse, sinks } => sunk(out, lse, sinks),
+            Self::SinkBackward { d_sinks, d_out, out, lse, sinks } => {
+                sunk(out, lse, sinks) && like(d_out, out) && is(d_sinks, 1, sinks.cols, DType::F32)
+            }
+            Self::ClampedGlu { out: half, gate_up, .. }
+            | Self::ClampedGluBackward { gate_up, dy: half, .. } => {
+                float(half) && is(gate_up, half.rows, 2 * half.cols, half.dtype)
+            }
+            Self::Route { weights: other, logits, choice }
+            | Self::RouteBackward { logits, d_weights: other, choice } => {
+                float(logits) && like(other, logits) && (1..=logits.cols).contains(&choice.count)
+            }
+            Self::Weigh { out, x, weights, pairs } => weighed(x, weights, pairs) && like(out, x),
+            Self::WeighBackward { d_weights, dy, x, weights, pairs } => {
+                weighed(x, weights, pairs) && like(dy, x) && like(d_weights, weights)
+            }
+            Self::Collect { out, x, slots, .. } => {
+                float(out)
+                    && is(x, x.rows, out.cols, out.dtype)
+                    && is(slots, out.rows, slots.cols, DType::U32)
             }
             Self::Gather { out, x, rows } => picks(out, x, rows),
             Self::Scatter { out, x, rows } => picks(x, out, rows),

@@ -15,11 +15,12 @@ pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// Settings that rpipe reads, or that change nothing once the adapter's tensors exist. Any other
 /// that is switched on selects a variant of LoRA with other maths.
-const UNDERSTOOD: [&str; 18] = [
+const UNDERSTOOD: [&str; 19] = [
     "r",
     "lora_alpha",
     "lora_dropout",
     "target_modules",
+    "target_parameters",
     "exclude_modules",
     "modules_to_save",
     "ensure_weight_tying",
@@ -35,6 +36,10 @@ const UNDERSTOOD: [&str; 18] = [
     "task_type",
     "eva_config",
 ];
+
+/// PEFT's keys for the rank and the alpha of some modules, and its pattern for the experts' gate and up.
+const PATTERNS: [&str; 2] = ["rank_pattern", "alpha_pattern"];
+const FUSED: &str = r".*\.gate_up_proj";
 
 /// How PEFT is to find the model that an adapter belongs to.
 #[derive(Clone, Debug, Default)]
@@ -55,6 +60,7 @@ pub struct Adapter {
     pub targets: Targets,
     /// The tables that it holds whole.
     pub tables: Tables,
+    doubles_fused: bool,
     pub(crate) tensors: Checkpoint,
 }
 
@@ -67,7 +73,12 @@ impl Adapter {
             let help = "continue from a plain LoRA adapter, or merge this one into its model first";
             Error::setup(format!("{} {problem}", path.display()), help)
         };
-        let mut settings = config.as_object().into_iter().flatten();
+        let doubles_fused = PATTERNS.into_iter().zip(["r", "lora_alpha"]).all(|(pattern, key)| {
+            config[pattern].as_object().is_some_and(|keys| keys.len() == 1)
+                && config[pattern][FUSED].as_f64() == config[key].as_f64().map(|it| 2.0 * it)
+        });
+        let mut settings = (config.as_object().into_iter().flatten())
+            .filter(|(key, _)| !(doubles_fused && PATTERNS.contains(&key.as_str())));
         if let Some((key, value)) = settings.find(|(key, value)| !is_plain_lora(key, value)) {
             return Err(refuse(format!("sets {key} to {value}, which rpipe does not support")));
         }
@@ -80,11 +91,21 @@ impl Adapter {
         if modules.is_empty() {
             return Err(refuse("belongs to weights with no LoRA tensor".into()));
         }
-        let targets = Targets::Named(modules.into_iter().map(String::from).collect());
+        let parameters = Targets::Named(
+            serde_json::from_value(config["target_parameters"].clone()).unwrap_or_default(),
+        );
+        let targets =
+            Targets::Named(modules.into_iter().map(|it| lora::held_by(it, &parameters)).collect());
         let [embedding, head] = [EMBEDDING, HEAD].map(|it| tensors.holds(&lora::whole_name(it)));
         let tied = embedding && head && config["ensure_weight_tying"] == true;
         let tables = Tables { embedding, head, tied };
-        Ok(Self { rank: rank as usize, alpha, targets, tables, tensors })
+        Ok(Self { rank: rank as usize, alpha, targets, tables, doubles_fused, tensors })
+    }
+
+    /// Its shape, with no dropout.
+    pub fn lora(&self) -> Lora {
+        let (&Self { tables, doubles_fused, .. }, targets) = (self, self.targets.clone());
+        Lora { targets, tables, doubles_fused, ..Lora::new(self.rank, self.alpha) }
     }
 
     /// Of its tensors: see [`Checkpoint::digest`].
@@ -116,18 +137,28 @@ pub(crate) fn write(
     base: &Base,
 ) -> Result<()> {
     let Lora { rank, alpha, dropout, tables, .. } = *lora;
+    let [modules, parameters] = model.peft_targets();
+    let number = |it: f64| if it.fract() == 0.0 { json!(it as i64) } else { json!(it) };
     let mut config = json!({
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base.name_or_path,
         "revision": base.revision,
         "r": rank,
-        "lora_alpha": if alpha.fract() == 0.0 { json!(alpha as i64) } else { json!(alpha) },
+        "lora_alpha": number(alpha),
         "lora_dropout": dropout,
-        "target_modules": model.target_names(),
+        "target_modules": modules,
         "bias": "none",
         "inference_mode": true,
     });
+    if !parameters.is_empty() {
+        config["target_parameters"] = json!(parameters);
+    }
+    if lora.doubles_fused {
+        for (key, value) in PATTERNS.into_iter().zip([rank as f64, alpha]) {
+            config[key] = json!({ FUSED: number(2.0 * value) });
+        }
+    }
     if !tables.modules().is_empty() {
         config["modules_to_save"] = json!(tables.modules());
     }

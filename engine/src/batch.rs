@@ -42,6 +42,32 @@ pub(crate) struct BatchView {
     pub labels: Matrix,
 }
 
+/// What a router hands to each group of its experts, after the hidden state. A dense model's has no
+/// columns.
+#[derive(Clone, Copy)]
+pub(crate) struct Carry {
+    /// `[tokens, hidden]`: the experts' input.
+    pub normed: Matrix,
+    /// `[tokens, experts]`, which is zero where an expert is not chosen.
+    pub weights: Matrix,
+}
+
+/// The hidden state and the carry, in an activation's `region`.
+pub(crate) fn activation(
+    region: Region,
+    config: &ModelConfig,
+    dtype: DType,
+    tokens: usize,
+) -> (Matrix, Carry) {
+    let mut start = 0;
+    let [x, normed, weights] = config.activation_widths().map(|cols| {
+        let matrix = region.slice(start..region.bytes()).matrix(tokens, cols, dtype);
+        start += tokens * cols * dtype.size();
+        matrix
+    });
+    (x, Carry { normed, weights })
+}
+
 /// Groups rows in order, up to `limit` tokens. A longer row goes alone.
 pub(crate) fn group(lengths: impl Iterator<Item = usize>, limit: usize) -> Vec<Range<usize>> {
     let (mut groups, mut tokens) = (Vec::<Range<usize>>::new(), 0);
@@ -99,7 +125,7 @@ pub(crate) fn payload(
     targets: usize,
 ) -> Payload {
     Payload {
-        activation: tokens * config.hidden * dtype.size(),
+        activation: tokens * config.activation_width() * dtype.size(),
         batch: Carver::measure(|carver| BatchView::carve(carver, config.head_dim, tokens, targets)),
         losses: targets.max(1) * size_of::<[f32; 2]>(),
     }

@@ -5,14 +5,16 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
-use rpipe_devices::DType;
+use rpipe_devices::{DType, Packing};
 use safetensors::{Dtype, SafeTensors};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{read_json, some_of};
-use crate::tensors::Tensor;
+use crate::source::Encoding;
+use crate::tensors::{Part, Tensor};
 use crate::{Error, Result};
 
 const DOWNLOAD_AGAIN: &str = "delete the file and download it again";
@@ -41,6 +43,18 @@ pub(crate) struct Stored {
     pub bytes: Range<usize>,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// If it is quantised. Then `bytes` are its codes, and the type and shape those of its values.
+    pub encoding: Option<Arc<Encoding>>,
+}
+
+/// Where `tensors` have the one with this name and part, and whether that is as the part.
+pub(crate) fn locate<'a, 'p>(
+    tensors: &'a BTreeMap<String, Stored>,
+    name: &str,
+    part: Option<&'p Part>,
+) -> Option<(&'a Stored, Option<&'p Part>)> {
+    let own = tensors.get(name).map(|stored| (stored, None));
+    own.or_else(|| Some((tensors.get(&part?.whole.name)?, part)))
 }
 
 impl Checkpoint {
@@ -70,6 +84,12 @@ impl Checkpoint {
         let mut checkpoint =
             Self { path: path.into(), files: Vec::new(), tensors: BTreeMap::new() };
         files.iter().try_for_each(|file| checkpoint.add(file))?;
+        Encoding::fold(&mut checkpoint).map_err(|problem| {
+            Error::setup(
+                format!("{} {problem}", path.display()),
+                "use the model's f32, f16 or bf16 checkpoint",
+            )
+        })?;
         Ok(checkpoint)
     }
 
@@ -92,7 +112,7 @@ impl Checkpoint {
         for (name, info) in metadata.tensors() {
             let bytes = data + info.data_offsets.0..data + info.data_offsets.1;
             let (file, shape) = (self.files.len(), info.shape.clone());
-            let stored = Stored { file, bytes, dtype: info.dtype, shape };
+            let stored = Stored { file, bytes, dtype: info.dtype, shape, encoding: None };
             if self.tensors.insert(name.clone(), stored).is_some() {
                 let problem = format!("{shown} holds {name}, and so does another shard");
                 return Err(Error::setup(problem, "download the model again, to an empty folder"));
@@ -144,14 +164,25 @@ impl Checkpoint {
         let refuse =
             |problem| Err(Error::setup(format!("{} {problem}", self.path.display()), help));
         let (mut unused, mut missing) = (self.names().collect::<BTreeSet<_>>(), Vec::new());
-        for Tensor { name, shape, .. } in wanted {
+        let wanted = Vec::from_iter(wanted);
+        let is_fused = !wanted.iter().any(|it| it.part.is_some() && self.holds(&it.name));
+        for Tensor { name, shape, part, .. } in wanted {
+            let (name, shape) = match part {
+                Some(Part { whole, .. })
+                    if !self.holds(name) && (is_fused || self.holds(&whole.name)) =>
+                {
+                    (&whole.name, &whole.shape)
+                }
+                _ => (name, shape),
+            };
             unused.remove(name.as_str());
             match self.tensors.get(name) {
+                None if missing.iter().rev().take(8).any(|it| *it == name) => {}
                 None => missing.push(name),
                 Some(stored) if !matches!(stored.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16) => {
                     return Err(Error::setup(
                         format!("{} holds {name} as {:?}", self.path.display(), stored.dtype),
-                        "use a checkpoint that is not quantised: f32, f16 or bf16",
+                        "use a checkpoint in f32, f16 or bf16, or one whose quantised tensors have their scales",
                     ));
                 }
                 Some(Stored { shape: found, .. }) if found != shape => {
@@ -168,12 +199,42 @@ impl Checkpoint {
         }
     }
 
-    /// Fills `values` from a checked tensor, starting at element `start`. What is read through the
+    /// Refuses a checked tensor that is not quantised as the config says.
+    pub(crate) fn check_packed(
+        &self,
+        Tensor { name, part, .. }: &Tensor,
+        packing: Packing,
+    ) -> Result<()> {
+        let stored = locate(&self.tensors, name, part.as_ref());
+        if stored.and_then(|(it, _)| it.encoding.as_ref()).is_some_and(|it| it.packing() == packing)
+        {
+            return Ok(());
+        }
+        Err(Error::setup(
+            format!(
+                "{} does not hold {name} in {packing}, as its config.json says",
+                self.path.display()
+            ),
+            "list that module in quantization_config.modules_to_not_convert, or use the model's bf16 checkpoint",
+        ))
+    }
+
+    /// A small tensor's bytes, through the map.
+    pub(crate) fn mapped(&self, stored: &Stored) -> &[u8] {
+        &self.files[stored.file].1[stored.bytes.clone()]
+    }
+
+    /// Whether it holds a tensor as floats.
+    pub(crate) fn holds_plain(&self, name: &str) -> bool {
+        self.tensors.get(name).is_some_and(|stored| stored.encoding.is_none())
+    }
+
+    /// Fills `values` from a checked, plain tensor, starting at element `start`. What is read through the
     /// map stays resident, so this is for a few values.
     pub(crate) fn read(&self, name: &str, start: usize, values: &mut [f32]) {
-        let Stored { file, bytes, dtype, .. } = &self.tensors[name];
+        let stored @ Stored { dtype, .. } = &self.tensors[name];
         let size = dtype.bitsize() / 8;
-        let bytes = &self.files[*file].1[bytes.clone()][start * size..][..values.len() * size];
+        let bytes = &self.mapped(stored)[start * size..][..values.len() * size];
         crate::source::convert(bytes, *dtype, bytemuck::cast_slice_mut(values), DType::F32);
     }
 }

@@ -13,13 +13,15 @@ use crate::{Error, Folder, Result};
 /// Elements that are converted at a time.
 const BATCH: usize = 1 << 16;
 
-/// A unit's tensor under one of its names, in the type that it is to be stored in.
-#[derive(Clone, Copy)]
+/// A tensor as a file is to have it.
 pub(crate) struct Exported<'a> {
     pub name: &'a str,
     pub dtype: Dtype,
-    pub unit: usize,
-    pub tensor: &'a Tensor,
+    pub shape: &'a [usize],
+    /// Its equal parts, in order, each with its unit.
+    pub parts: Vec<(usize, &'a Tensor)>,
+    /// Whether they take turns, element by element.
+    pub is_woven: bool,
 }
 
 /// Gives a tensor's values from an element on: at least one, and as many more as are at hand.
@@ -27,9 +29,18 @@ pub(crate) trait Values {
     fn at(&mut self, tensor: &Exported, element: usize) -> Result<&[f32]>;
 }
 
-impl Exported<'_> {
+impl<'a> Exported<'a> {
+    /// All of one tensor.
+    pub fn of(name: &'a str, dtype: Dtype, unit: usize, tensor: &'a Tensor) -> Self {
+        Self { name, dtype, shape: &tensor.shape, parts: vec![(unit, tensor)], is_woven: false }
+    }
+
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
     fn bytes(&self) -> usize {
-        self.tensor.elements.len() * self.dtype.bitsize() / 8
+        self.elements() * self.dtype.bitsize() / 8
     }
 }
 
@@ -43,12 +54,12 @@ pub(crate) fn write_tensors(
     values: &mut dyn Values,
 ) -> Result<()> {
     // The widest types go first, which keeps every tensor aligned.
-    let mut tensors = tensors.to_vec();
+    let mut tensors = Vec::from_iter(tensors);
     tensors.sort_by_key(|tensor| Reverse(tensor.dtype.bitsize()));
     let (mut header, mut end) = (json!({ "__metadata__": { "format": "pt" } }), 0);
-    for exported @ Exported { name, dtype, tensor, .. } in &tensors {
+    for exported @ Exported { name, dtype, shape, .. } in &tensors {
         let offsets = [end, end + exported.bytes()];
-        header[name] = json!({ "dtype": dtype, "shape": tensor.shape, "data_offsets": offsets });
+        header[name] = json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
         end = offsets[1];
     }
     let mut header = header.to_string().into_bytes();
@@ -57,12 +68,12 @@ pub(crate) fn write_tensors(
     let mut file = folder.create(file)?;
     file.write(&[&(header.len() as u64).to_le_bytes(), &header[..]].concat())?;
     let mut halves = vec![0u16; BATCH];
-    for exported @ Exported { name, dtype, tensor, .. } in &tensors {
+    for exported @ Exported { name, dtype, .. } in tensors {
         let largest = if *dtype == Dtype::F16 { f16::MAX.to_f32() } else { bf16::MAX.to_f32() };
         let mut done = 0;
-        while done < tensor.elements.len() {
+        while done < exported.elements() {
             let values = values.at(exported, done)?;
-            let values = &values[..values.len().min(tensor.elements.len() - done).min(BATCH)];
+            let values = &values[..values.len().min(exported.elements() - done).min(BATCH)];
             if !values.iter().fold(true, |fits, value| fits & (value.abs() <= largest)) {
                 return Err(Error::Fault(format!(
                     "the run has diverged: {name} is not finite as {dtype}, so nothing is saved; \
@@ -123,9 +134,9 @@ mod tests {
     #[test]
     fn shards_read_back_rounded_to_each_tensors_type() {
         let value = 1.0 + 1.0 / 512.0 + 1.0 / 65536.0;
-        let tensor = &Tensor { name: String::new(), shape: vec![3, 3], elements: 0..9 };
+        let tensor = &Tensor::alone("", vec![3, 3]);
         let tensors = [("a", Dtype::F16), ("b", Dtype::F32), ("c", Dtype::BF16)]
-            .map(|(name, dtype)| Exported { name, dtype, unit: 0, tensor });
+            .map(|(name, dtype)| Exported::of(name, dtype, 0, tensor));
         let folder = tempfile::tempdir().unwrap();
         write_model(&Folder::new(folder.path()), &tensors, &mut [value; 4], 54).unwrap();
         assert!(folder.path().join("model-00002-of-00002.safetensors").exists());

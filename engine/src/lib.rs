@@ -53,7 +53,7 @@ pub use loss_scale::BEYOND_F16;
 pub use merge::Merge;
 pub use model::{Model, ModelConfig};
 pub use resume::{RECORD, Resume, Unusable};
-pub use rpipe_devices::Precision;
+pub use rpipe_devices::{Packing, Precision};
 pub use rpipe_offload::{AdamW, DiskOptions, Moments, Notice};
 pub use rpipe_schedules::{
     Cause, Class, Clipping, Dealing, Forecast, HostRates, Layout, Prefetch, UpdateMode, Updates,

@@ -41,6 +41,31 @@ pub struct Lora {
     pub targets: Targets,
     /// What is trained whole beside it.
     pub tables: Tables,
+    /// Whether the experts' gate and up, which share an adapter, have twice the rank and the alpha.
+    pub doubles_fused: bool,
+}
+
+impl Lora {
+    /// Of this rank and alpha on every projection, and with nothing else.
+    pub fn new(rank: usize, alpha: f64) -> Self {
+        Self {
+            rank,
+            alpha,
+            dropout: 0.0,
+            targets: Targets::AllLinear,
+            tables: Tables::default(),
+            doubles_fused: false,
+        }
+    }
+
+    /// On no module.
+    pub(crate) fn empty() -> Self {
+        Self { targets: Targets::Named(Vec::new()), ..Self::new(1, 1.0) }
+    }
+
+    pub(crate) fn rank_of(&self, module: &str) -> usize {
+        if self.doubles_fused && ends_with(module, GATE_UP) { 2 * self.rank } else { self.rank }
+    }
 }
 
 /// Which of the two `[vocabulary, hidden]` tables an adapter holds whole: PEFT's `modules_to_save`.
@@ -79,7 +104,7 @@ impl Tables {
 /// The modules that get an adapter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Targets {
-    /// Every projection but the head.
+    /// Every projection but the head and the routers.
     AllLinear,
     /// Those whose names end with one of these, at a dot, as in PEFT.
     Named(Vec<String>),
@@ -87,10 +112,48 @@ pub enum Targets {
 
 impl Targets {
     pub(crate) fn include(&self, module: &str) -> bool {
-        match self {
-            Self::AllLinear => true,
-            Self::Named(names) => names.iter().any(|name| ends_with(module, name)),
-        }
+        let Self::Named(names) = self else { return !is_router(module) };
+        let is_named = |module: &str| names.iter().any(|name| ends_with(module, name));
+        is_named(module)
+            || halves(module).is_some_and(|both| both.iter().all(|half| is_named(half)))
+    }
+}
+
+/// The last names of the experts' two fused parameters.
+pub(crate) const GATE_UP: &str = "gate_up_proj";
+pub(crate) const DOWN: &str = "down_proj";
+
+fn is_router(module: &str) -> bool {
+    ends_with(module, "mlp.gate") || ends_with(module, "mlp.router")
+}
+
+/// Whether PEFT adapts it as a bare parameter, rather than as a module.
+pub(crate) fn is_parameter(module: &str) -> bool {
+    is_router(module) || module.contains(".experts.")
+}
+
+/// The names that the halves of the experts' [`GATE_UP`] would have in an MLP.
+pub(crate) fn halves(module: &str) -> Option<[String; 2]> {
+    module
+        .strip_suffix(GATE_UP)
+        .map(|front| ["gate_proj", "up_proj"].map(|last| format!("{front}{last}")))
+}
+
+/// The modules in which PEFT keeps the adapters of a layer's [`GATE_UP`] and [`DOWN`], given whether
+/// the second has one. Each wraps the experts, the later around the earlier.
+pub(crate) fn expert_holders(layer: &str, has_down: bool) -> [String; 2] {
+    let outer = format!("{layer}.mlp.experts");
+    [if has_down { format!("{outer}.base_layer") } else { outer.clone() }, outer]
+}
+
+/// The reverse: what the adapter in `holder` is on. `parameters` is PEFT's `target_parameters`.
+pub(crate) fn held_by(holder: &str, parameters: &Targets) -> String {
+    match holder.strip_suffix(".base_layer") {
+        Some(experts) => format!("{experts}.{GATE_UP}"),
+        None if !holder.ends_with(".experts") => holder.into(),
+        None => Some(format!("{holder}.{DOWN}"))
+            .filter(|down| parameters.include(down))
+            .unwrap_or_else(|| format!("{holder}.{GATE_UP}")),
     }
 }
 

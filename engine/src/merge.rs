@@ -1,20 +1,22 @@
 //! An adapter added into its base checkpoint, a tile at a time: `W + scale · B·A`, summed in f32 and
 //! rounded once, to the type that `W` was stored in.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use rpipe_devices::cpu::{self, Cpu};
 use rpipe_devices::{
     DType, Device, HostArena, HostBuffer, Matrix, Op, Region, Stream, StreamRole, Sums, Write,
 };
-use rpipe_schedules::Kind;
 use safetensors::Dtype;
 
 use crate::export::{self, Exported, Values};
 use crate::model::{EMBEDDING, HEAD};
 use crate::source::Piece;
 use crate::tensors::Tensor;
-use crate::{Error, Folder, Lora, Result, Storage, Tuned, lora};
+use crate::unit::Adapted;
+use crate::{Error, Folder, Result, Storage, Tuned};
 
 /// The most values in a tile of `W`, or in a piece of `A` or of `B`.
 const TILE: usize = 1 << 20;
@@ -32,6 +34,8 @@ pub struct Merge {
 /// Makes the merged values, in memory whose size depends on no tensor's.
 struct Tiles {
     tuned: Tuned,
+    /// For each stored tensor with an adapter, that of each of its parts, with the unit.
+    adapted: HashMap<String, Vec<(usize, Adapted)>>,
     stream: Box<dyn Stream>,
     host: HostBuffer,
     /// For `W`, `B` and `A`.
@@ -41,14 +45,6 @@ struct Tiles {
     held: (usize, Range<usize>),
 }
 
-/// What the adapter adds to one matrix.
-struct Update {
-    /// Of its `A` and its `B`.
-    names: [String; 2],
-    rank: usize,
-    scale: f32,
-}
-
 impl Merge {
     /// Decides which tensors the merged model has: the checkpoint's, and a head that is no longer tied.
     pub fn new(tuned: Tuned) -> Result<Self> {
@@ -56,14 +52,23 @@ impl Merge {
         for (name, stored) in &tuned.stored {
             // Stored RoPE frequencies follow from the config, and transformers ignores them.
             if !name.ends_with("rotary_emb.inv_freq") {
-                let (shape, elements) = (stored.shape.clone(), 0..stored.shape.iter().product());
-                tensors.push((Tensor { name: name.clone(), shape, elements }, stored.dtype));
+                tensors.push((Tensor::alone(name, stored.shape.clone()), stored.dtype));
+            }
+        }
+        let mut adapted = HashMap::<_, Vec<_>>::new();
+        for (unit, weights) in tuned.model.units.iter().map(|unit| unit.weights()).enumerate() {
+            for &it in &weights.adapted {
+                let Tensor { name, part, .. } = &weights.frozen.list[it.base];
+                let whole = part.as_ref().filter(|_| !tuned.stored.contains_key(name));
+                let name = whole.map_or(name, |part| &part.whole.name);
+                adapted.entry(name.clone()).or_default().push((unit, it));
             }
         }
         let device = Cpu::open(cpu::Options::default())?;
         let region = || device.alloc(TILE_BYTES);
         let mut tiles = Tiles {
             tuned,
+            adapted,
             stream: device.stream(StreamRole::Compute)?,
             host: HostArena::new(TILE_BYTES)?.take(TILE_BYTES),
             regions: [region()?, region()?, region()?],
@@ -74,8 +79,7 @@ impl Merge {
         let unties =
             config.tied_head && tiles.tuned.replaces_a_table() && tiles.tables_differ(elements)?;
         if unties && !tiles.tuned.stored.contains_key(HEAD) {
-            let shape = vec![config.vocabulary, config.hidden];
-            let head = Tensor { name: HEAD.into(), shape, elements: 0..elements };
+            let head = Tensor::alone(HEAD, vec![config.vocabulary, config.hidden]);
             tensors.push((head, tiles.tuned.stored[EMBEDDING].dtype));
         }
         Ok(Self { tensors, unties, tiles })
@@ -94,12 +98,8 @@ impl Merge {
 
     /// Writes the safetensors files into `folder`.
     pub fn write(&mut self, folder: &Folder) -> Result<()> {
-        let exported = (self.tensors.iter().enumerate()).map(|(unit, (tensor, dtype))| Exported {
-            name: &tensor.name,
-            dtype: *dtype,
-            unit,
-            tensor,
-        });
+        let exported = (self.tensors.iter().enumerate())
+            .map(|(number, (tensor, dtype))| Exported::of(&tensor.name, *dtype, number, tensor));
         let shard_bytes = Storage::default().shard_bytes;
         export::write_model(folder, &exported.collect::<Vec<_>>(), &mut self.tiles, shard_bytes)
     }
@@ -113,7 +113,7 @@ impl Merge {
 impl Tiles {
     /// Reads some elements of a tensor into `host`.
     fn read(&mut self, name: &str, elements: Range<usize>) -> Result<()> {
-        let pieces = [Piece { name, elements, at: 0 }];
+        let pieces = [Piece::of(name, elements, 0)];
         self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))
     }
 
@@ -137,47 +137,54 @@ impl Tiles {
         Ok(false)
     }
 
-    /// Brings some rows and columns of a matrix that is `width` wide to one of the regions.
+    /// Brings some rows and columns of a matrix to one of the regions. It is `width` wide, and starts
+    /// at the element `first` of `tensor`.
     fn load(
         &mut self,
         region: Region,
-        (name, width): (&str, usize),
+        (tensor, first, width): (&Tensor, usize, usize),
         rows: &Range<usize>,
         cols: &Range<usize>,
     ) -> Result<Matrix> {
-        if cols.len() == width {
-            self.read(name, rows.start * width..rows.end * width)?;
-        } else {
-            let pieces = rows.clone().map(|row| Piece {
-                name,
-                elements: row * width + cols.start..row * width + cols.end,
-                at: (row - rows.start) * cols.len(),
-            });
-            let pieces: Vec<_> = pieces.collect();
-            self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))?;
-        }
+        let piece = |row: usize, count: usize| {
+            let start = first + row * width + cols.start;
+            tensor.piece(start..start + count * cols.len(), (row - rows.start) * cols.len())
+        };
+        let pieces = match cols.len() == width {
+            true => vec![piece(rows.start, rows.len())],
+            false => rows.clone().map(|row| piece(row, 1)).collect(),
+        };
+        self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))?;
         let bytes = rows.len() * cols.len() * size_of::<f32>();
         self.stream.upload(region.slice(0..bytes), &self.host, 0)?;
         self.stream.record()?.synchronize()?;
         Ok(region.matrix(rows.len(), cols.len(), DType::F32))
     }
 
-    /// Puts in `host` the merged values of an adapted matrix from `start` on, and says how many.
-    /// A tile is whole rows, or a part of one row that is longer than a tile.
-    fn add(&mut self, tensor: &Tensor, update: Update, start: usize) -> Result<usize> {
-        let Update { names: [a, b], rank, scale } = update;
-        let (height, width) = (tensor.shape[0], tensor.shape[1]);
-        let (row, col) = (start / width, start % width);
+    /// Puts in `host` the merged values of an adapted tensor from `start` on, and says how many.
+    /// A tile is whole rows of one of its parts, or a piece of one row that is longer than a tile.
+    fn add(&mut self, tensor: &Tensor, start: usize) -> Result<usize> {
+        let (model, parts) = (Arc::clone(&self.tuned.model), &self.adapted[&tensor.name]);
+        let each = tensor.elements.len() / parts.len();
+        let (unit, Adapted { a, b, first_row, is_transposed, .. }) = parts[start / each];
+        let [a, b] = [a, b].map(|at| &model.units[unit].weights().trained.list[at]);
+        let scale = model.lora().map_or(0.0, |lora| lora.alpha / lora.rank as f64) as f32;
+        let (rank, inputs) = (a.shape[0], a.shape[1]);
+        let (a, b) = ((a, 0, inputs), (b, first_row * rank, rank));
+
+        let width = if is_transposed { each / inputs } else { inputs };
+        let (row, col) = (start % each / width, start % width);
         let count = if col == 0 { (TILE / width.max(rank)).max(1) } else { 1 };
-        let (rows, cols) = (row..height.min(row + count), col..width.min(col + TILE));
+        let (rows, cols) = (row..(each / width).min(row + count), col..width.min(col + TILE));
         let [of_w, of_b, of_a] = self.regions;
 
-        let out = self.load(of_w, (&tensor.name, width), &rows, &cols)?;
-        let up = self.load(of_b, (&b, rank), &rows, &(0..rank))?;
+        let out = self.load(of_w, (tensor, start - start % each, width), &rows, &cols)?;
         let step = TILE / cols.len();
         for ranks in (0..rank).step_by(step).map(|first| first..rank.min(first + step)) {
-            let down = self.load(of_a, (&a, width), &ranks, &cols)?;
-            let (a, b) = (up.col_range(ranks).into(), down.into());
+            let (outputs, inputs) = if is_transposed { (&cols, &rows) } else { (&rows, &cols) };
+            let (up, down) =
+                (self.load(of_b, b, outputs, &ranks)?, self.load(of_a, a, &ranks, inputs)?);
+            let (a, b) = if is_transposed { (down.t(), up.t()) } else { (up.into(), down.into()) };
             self.stream.run(Op::MatMul { out, a, b, scale, write: Write::Add, sums: Sums::F32 })?;
         }
         let count = rows.len() * cols.len();
@@ -185,31 +192,22 @@ impl Tiles {
         self.stream.record()?.synchronize()?;
         Ok(count)
     }
-
-    fn update_of(&self, name: &str) -> Option<Update> {
-        let (model, names) = (&self.tuned.model, lora::tensor_names(name.strip_suffix(".weight")?));
-        let Lora { rank, alpha, .. } = *model.lora()?;
-        let scale = (alpha / rank as f64) as f32;
-        let mut trained =
-            (0..model.units.len()).flat_map(|u| &model.tensors(Kind::Trained, u).list);
-        trained.any(|tensor| tensor.name == names[0]).then_some(Update { names, rank, scale })
-    }
 }
 
 impl Values for Tiles {
     fn at(&mut self, exported: &Exported, element: usize) -> Result<&[f32]> {
-        let Exported { name, dtype, unit, tensor } = *exported;
+        let (Exported { name, dtype, .. }, (unit, tensor)) = (exported, exported.parts[0]);
         if self.held.0 != unit || !self.held.1.contains(&element) {
-            let count = match self.update_of(name) {
-                Some(update) => self.add(tensor, update, element)?,
-                None => {
+            let count = match self.adapted.contains_key(*name) {
+                true => self.add(tensor, element)?,
+                false => {
                     let count = TILE.min(tensor.elements.len() - element);
                     self.read(name, element..element + count).map(|()| count)?
                 }
             };
             self.keep(count);
             self.held = (unit, element..element + count);
-            let largest = if dtype == Dtype::F16 { half::f16::MAX.to_f32() } else { f32::MAX };
+            let largest = if *dtype == Dtype::F16 { half::f16::MAX.to_f32() } else { f32::MAX };
             if !self.values.iter().all(|value| value.abs() <= largest) {
                 return Err(Error::setup(
                     format!("the merged {name} is not finite as {dtype}"),

@@ -1,9 +1,10 @@
 //! Where a unit's named tensors lie in its one flat buffer.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rpipe_devices::fp8::{RUN, RUN_BYTES};
-use rpipe_devices::{ALIGN, DType, Matrix, Region};
+use rpipe_devices::{ALIGN, DType, Matrix, Packing, Region};
 use rpipe_offload::BLOCK;
 
 use crate::source::Piece;
@@ -14,15 +15,73 @@ const _: () = assert!((BLOCK * DType::Bf16.size()).is_multiple_of(ALIGN));
 
 /// The packed part of a buffer is padded to this many elements, so that its bytes stay aligned.
 const PACKED_GRAIN: usize = 8 * RUN;
-const _: () = assert!((PACKED_GRAIN / RUN * RUN_BYTES).is_multiple_of(ALIGN));
 
 /// A tensor, by its name and shape in a checkpoint or an adapter.
 #[derive(Clone, Debug)]
 pub(crate) struct Tensor {
     pub name: String,
+    /// Where it is in files that have no tensor of its name.
+    pub part: Option<Part>,
     pub shape: Vec<usize>,
     /// Its place in the buffer.
     pub elements: Range<usize>,
+}
+
+/// One of the equal parts of a stored tensor, such as one expert's.
+#[derive(Clone, Debug)]
+pub(crate) struct Part {
+    pub whole: Arc<Whole>,
+    pub index: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct Whole {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub parts: usize,
+    /// Whether the parts take turns, element by element, rather than follow each other.
+    pub is_woven: bool,
+}
+
+/// A [`Tensor`]'s name, and its part.
+#[derive(Clone)]
+pub(crate) struct Name(pub String, pub Option<Part>);
+
+impl<T: Into<String>> From<T> for Name {
+    fn from(name: T) -> Self {
+        Self(name.into(), None)
+    }
+}
+
+impl Tensor {
+    /// One that is in no buffer.
+    pub fn alone(name: &str, shape: Vec<usize>) -> Self {
+        Self { name: name.into(), part: None, elements: 0..shape.iter().product(), shape }
+    }
+
+    /// Some of its elements, to be put from `at` on.
+    pub fn piece(&self, elements: Range<usize>, at: usize) -> Piece<'_> {
+        Piece { name: &self.name, part: self.part.as_ref(), elements, at }
+    }
+}
+
+/// How a matrix is stored and sent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// In the model's type.
+    #[default]
+    Plain,
+    /// Packed, as the factor of 8-bit products.
+    Factor,
+    /// Packed, and widened to the model's type on the device.
+    Quantized(Packing),
+}
+
+impl Form {
+    /// The bytes of a run, if it is packed.
+    pub fn run_bytes(self) -> usize {
+        if let Self::Quantized(packing) = self { packing.run_bytes() } else { RUN_BYTES }
+    }
 }
 
 /// The contents of one buffer.
@@ -33,6 +92,8 @@ pub(crate) struct Tensors {
     pub elements: usize,
     /// Where its packed matrices start, and where they end. They come after all else.
     packed: Option<Range<usize>>,
+    /// That of the packed ones.
+    pub form: Form,
     trained: bool,
 }
 
@@ -41,7 +102,8 @@ pub(crate) struct Tensors {
 pub(crate) struct Place {
     start: usize,
     /// If it is packed, where the first such matrix starts.
-    packed_from: Option<usize>,
+    packed_from: usize,
+    pub form: Form,
     pub rows: usize,
     pub cols: usize,
     /// Whether that is the buffer of trained weights, rather than of frozen ones.
@@ -54,54 +116,63 @@ impl Tensors {
     }
 
     /// Adds matrices of `cols` columns, given by name and rows, stacked into one.
-    pub fn stack(
-        &mut self,
-        parts: impl IntoIterator<Item = (String, usize)>,
-        cols: usize,
-    ) -> Place {
-        let elements = self.add(parts.into_iter().map(|(name, rows)| (name, vec![rows, cols])));
-        Place {
-            start: elements.start,
-            packed_from: None,
-            rows: elements.len() / cols,
-            cols,
-            trained: self.trained,
-        }
+    pub fn stack(&mut self, parts: impl IntoIterator<Item = (Name, usize)>, cols: usize) -> Place {
+        self.add(parts.into_iter().map(|(name, rows)| (name, vec![rows, cols])), Some(cols))
     }
 
-    /// As [`Tensors::stack`], for a matrix that is stored and sent in 8 bits.
-    pub fn pack(&mut self, parts: impl IntoIterator<Item = (String, usize)>, cols: usize) -> Place {
+    /// As [`Tensors::stack`], in any form.
+    pub fn pack(
+        &mut self,
+        parts: impl IntoIterator<Item = (Name, usize)>,
+        cols: usize,
+        form: Form,
+    ) -> Place {
+        if form == Form::Plain {
+            return self.stack(parts, cols);
+        }
+        assert!((PACKED_GRAIN / RUN * form.run_bytes()).is_multiple_of(ALIGN));
         let first = self.elements.next_multiple_of(RUN);
         let Range { start, end } = self.packed.take().unwrap_or(first..first);
-        self.elements = end;
+        (self.elements, self.form) = (end, form);
         let place = self.stack(parts, cols);
         self.packed = Some(start..self.elements.next_multiple_of(RUN));
         self.elements = start + (self.elements - start).next_multiple_of(PACKED_GRAIN);
-        Place { packed_from: Some(start), ..place }
+        Place { packed_from: start, form, ..place }
     }
 
-    /// How many of some `elements` are packed. They are the last.
+    /// Where the packed elements start. They are the last.
+    pub fn first_packed(&self) -> usize {
+        self.packed.as_ref().map_or(self.elements, |packed| packed.start)
+    }
+
+    /// How many of some `elements` are packed.
     pub fn packed_in(&self, elements: Range<usize>) -> usize {
-        let first = self.packed.as_ref().map_or(self.elements, |packed| packed.start);
-        elements.end.saturating_sub(first.max(elements.start))
+        elements.end.saturating_sub(self.first_packed().max(elements.start))
+    }
+
+    /// The tensors that are packed.
+    pub fn packed(&self) -> impl Iterator<Item = &Tensor> {
+        self.list.iter().filter(|tensor| tensor.elements.start >= self.first_packed())
     }
 
     /// The buffer's size, where what is not packed is of `dtype`.
     pub fn bytes(&self, dtype: DType) -> usize {
-        let packed = self.packed_in(0..self.elements);
-        (self.elements - packed) * dtype.size() + packed / RUN * RUN_BYTES
+        self.bytes_in(0..self.elements, dtype)
     }
 
-    /// Adds vectors, given by name and length, joined into one row.
-    pub fn row(&mut self, parts: impl IntoIterator<Item = (String, usize)>) -> Place {
-        let elements = self.add(parts.into_iter().map(|(name, len)| (name, vec![len])));
-        Place {
-            start: elements.start,
-            packed_from: None,
-            rows: 1,
-            cols: elements.len(),
-            trained: self.trained,
-        }
+    /// The same of some `elements`, which cut no run.
+    pub fn bytes_in(&self, elements: Range<usize>, dtype: DType) -> usize {
+        let packed = self.packed_in(elements.clone());
+        (elements.len() - packed) * dtype.size() + packed / RUN * self.form.run_bytes()
+    }
+
+    /// Adds vectors, given by name and length, joined into rows of `cols`, or into one.
+    pub fn vectors(
+        &mut self,
+        parts: impl IntoIterator<Item = (Name, usize)>,
+        cols: Option<usize>,
+    ) -> Place {
+        self.add(parts.into_iter().map(|(name, len)| (name, vec![len])), cols)
     }
 
     /// The parts of tensors that lie within some of the buffer's `elements`, to be put from `at` on.
@@ -114,8 +185,7 @@ impl Tensors {
             let Range { start: first, end } = tensor.elements;
             let (from, to) = (first.max(elements.start), end.min(elements.end));
             (from < to).then(|| {
-                let at = at + from - elements.start;
-                (tensor, Piece { name: &tensor.name, elements: from - first..to - first, at })
+                (tensor, tensor.piece(from - first..to - first, at + from - elements.start))
             })
         })
     }
@@ -125,16 +195,21 @@ impl Tensors {
         self.overlaps(elements, at).map(|(_, piece)| piece)
     }
 
-    fn add(&mut self, parts: impl Iterator<Item = (String, Vec<usize>)>) -> Range<usize> {
+    fn add(
+        &mut self,
+        parts: impl Iterator<Item = (Name, Vec<usize>)>,
+        cols: Option<usize>,
+    ) -> Place {
         assert!(self.packed.is_none(), "packed matrices come last");
         let (start, mut end) = (self.elements, self.elements);
-        for (name, shape) in parts {
+        for (Name(name, part), shape) in parts {
             let elements = end..end + shape.iter().product::<usize>();
             end = elements.end;
-            self.list.push(Tensor { name, shape, elements });
+            self.list.push(Tensor { name, part, shape, elements });
         }
         self.elements = end.next_multiple_of(BLOCK);
-        start..end
+        let cols = cols.unwrap_or(end - start);
+        Place { start, rows: (end - start) / cols, cols, trained: self.trained, ..Place::default() }
     }
 }
 
@@ -144,16 +219,12 @@ impl Place {
         2.0 * (self.rows * self.cols) as f64
     }
 
-    pub fn is_packed(self) -> bool {
-        self.packed_from.is_some()
-    }
-
     /// The runs of a packed matrix, in a copy of its buffer.
     pub fn runs(self, buffer: Region, dtype: DType) -> Matrix {
-        let first = self.packed_from.expect("only a packed matrix has runs");
-        let start = first * dtype.size() + (self.start - first) / RUN * RUN_BYTES;
+        let (first, bytes) = (self.packed_from, self.form.run_bytes());
+        let start = first * dtype.size() + (self.start - first) / RUN * bytes;
         let runs = (self.rows * self.cols).div_ceil(RUN);
-        buffer.slice(start..buffer.bytes()).matrix(runs, RUN_BYTES, DType::E4M3)
+        buffer.slice(start..buffer.bytes()).matrix(runs, bytes, DType::E4M3)
     }
 
     /// The matrix, in a copy of its buffer in which nothing up to it is packed.

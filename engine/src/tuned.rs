@@ -1,6 +1,8 @@
 //! A checkpoint with any adapter on top, checked and open for reading: what is run or merged.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 
 use rpipe_devices::DType;
 use rpipe_offload::{Disk, DiskOptions, Notice, Queue};
@@ -19,7 +21,7 @@ const OTHER_BASE: &str = "name the model that the adapter was trained on, with -
 
 /// A model's weights as training left them.
 pub struct Tuned {
-    pub(crate) model: Model,
+    pub(crate) model: Arc<Model>,
     /// The base checkpoint's tensors.
     pub(crate) stored: BTreeMap<String, Stored>,
     base: Source,
@@ -35,16 +37,11 @@ impl Tuned {
         adapter: Option<&Adapter>,
         precision: Precision,
     ) -> Result<Model> {
-        let method = adapter.map_or(Method::Full, |Adapter { rank, alpha, targets, .. }| {
-            Method::Lora(Lora {
-                rank: *rank,
-                alpha: *alpha,
-                dropout: 0.0,
-                targets: targets.clone(),
-                // Here they are only read, in place of the base model's.
-                tables: Tables::default(),
-            })
-        });
+        let Some(adapter) = adapter else {
+            return Model::frozen_whole(config)?.in_precision(precision);
+        };
+        // Here its tables are only read, in place of the base model's.
+        let method = Method::Lora(Lora { tables: Tables::default(), ..adapter.lora() });
         let model = Model::new(config, method).map_err(|error| {
             Error::setup(format!("the adapter is not for this model: {error}"), OTHER_BASE)
         })?;
@@ -62,7 +59,7 @@ impl Tuned {
             base: Source::open(&base, model.config().tied_head, &disk)?,
             adapter: adapter.transpose()?,
             queue: disk.queue()?,
-            model,
+            model: Arc::new(model),
             stored,
             disk,
         })
@@ -75,18 +72,18 @@ impl Tuned {
 
     /// Whether the adapter holds either of the two tables whole.
     pub(crate) fn replaces_a_table(&self) -> bool {
-        [HEAD, EMBEDDING].iter().any(|name| self.is_adapters(name))
+        [HEAD, EMBEDDING].iter().any(|name| self.is_adapters(&Piece::of(name, 0..0, 0)))
     }
 
-    fn is_adapters(&self, name: &str) -> bool {
-        self.adapter.as_ref().is_some_and(|adapter| adapter.holds(name))
+    fn is_adapters(&self, piece: &Piece) -> bool {
+        self.adapter.as_ref().is_some_and(|adapter| adapter.has(piece))
     }
 
     /// Reads pieces of the model's tensors, or the adapter's. As in PEFT, a table that the adapter
     /// replaces is no longer tied to the other.
     pub(crate) fn read(&mut self, pieces: &[Piece], out: &mut [u8], dtype: DType) -> Result<()> {
         let (of_adapter, of_base): (Vec<_>, Vec<_>) =
-            pieces.iter().cloned().partition(|piece| self.is_adapters(piece.name));
+            pieces.iter().cloned().partition(|piece| self.is_adapters(piece));
         for (source, pieces) in [(Some(&self.base), of_base), (self.adapter.as_ref(), of_adapter)] {
             if let Some(source) = source.filter(|_| !pieces.is_empty()) {
                 source.read(&mut self.queue, &pieces, out, dtype)?;
@@ -94,13 +91,32 @@ impl Tuned {
         }
         Ok(())
     }
+
+    /// Fills `out` with some elements of a unit's buffer, which cut no run.
+    pub(crate) fn read_buffer(
+        &mut self,
+        kind: Kind,
+        unit: usize,
+        elements: Range<usize>,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let (model, dtype) = (Arc::clone(&self.model), self.model.dtype());
+        let tensors = model.tensors(kind, unit);
+        let border = elements.end - tensors.packed_in(elements.clone());
+        let (plain, runs) = out.split_at_mut((border - elements.start) * dtype.size());
+        self.read(&Vec::from_iter(tensors.pieces(elements.start..border, 0)), plain, dtype)?;
+        self.base.read_packed(&mut self.queue, tensors, border..elements.end, runs)
+    }
 }
 
-/// Refuses an adapter that does not fit. It may hold any of the base model's tensors whole.
+/// Refuses an adapter that does not fit. It may hold whole any base tensor that is not packed.
 fn check(model: &Model, adapter: &Checkpoint) -> Result<()> {
     let all = |kind| (0..=model.units.len()).flat_map(move |unit| &model.tensors(kind, unit).list);
-    let whole =
-        all(Kind::Frozen).map(|own| Tensor { name: lora::whole_name(&own.name), ..own.clone() });
+    let plain = (0..=model.units.len()).flat_map(|unit| {
+        let tensors = model.tensors(Kind::Frozen, unit);
+        tensors.overlaps(0..tensors.first_packed(), 0).map(|(tensor, _)| tensor)
+    });
+    let whole = plain.map(|own| Tensor { name: lora::whole_name(&own.name), ..own.clone() });
     let whole = Vec::from_iter(whole.filter(|tensor| adapter.holds(&tensor.name)));
     adapter.check(all(Kind::Trained).chain(&whole), |_| false, OTHER_BASE)
 }

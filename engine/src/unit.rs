@@ -1,12 +1,26 @@
 //! The unit: all that planning and execution know of a model.
 
-use rpipe_devices::{Carver, DType, Matrix, Op, Operand, Precision, Region, Stream, Sums, Write};
+use std::ops::Range;
 
-use crate::batch::{BatchView, MicroBatch};
+use rpipe_devices::{
+    Carver, DType, HostBuffer, Matrix, Op, Operand, Precision, Region, Stream, Sums, Write,
+};
+
+use crate::batch::{BatchView, Carry, MicroBatch};
 use crate::tensors::{Place, Tensors};
 use crate::{Error, Method, Result};
 
-/// A link in a model's chain. It takes and gives `[tokens, hidden]`; the last one gives the losses.
+/// The most tokens that an MLP works on at once, so that its wide buffers do not grow with the row.
+pub(crate) const TILE: usize = 8192;
+
+/// `count` rows in tiles of `size`. The last is whole, as it alone need not be worked out again.
+pub(crate) fn tiles(count: usize, size: usize) -> impl DoubleEndedIterator<Item = Range<usize>> {
+    let ends = (0..count.div_ceil(size)).rev().map(move |later| count - later * size);
+    ends.map(move |end| end.saturating_sub(size)..end)
+}
+
+/// A link in a model's chain. It takes and gives `[tokens, hidden]`, and perhaps a [`Carry`]; the last
+/// one gives the losses.
 pub(crate) trait Unit: Send + Sync {
     fn weights(&self) -> &UnitWeights;
 
@@ -62,6 +76,19 @@ pub(crate) struct Flops {
     pub repeated: f64,
 }
 
+impl Flops {
+    /// With `first`, which is a part of the forward pass, done again for this share of the tokens.
+    pub fn repeating(self, first: f64, share: f64) -> Self {
+        let again = first * share.max(0.0);
+        Self {
+            backward: self.backward + again,
+            output: self.output + again,
+            repeated: self.repeated + again,
+            ..self
+        }
+    }
+}
+
 /// What a forward pass is run for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Goal {
@@ -84,7 +111,22 @@ pub(crate) enum Below {
 pub(crate) struct UnitWeights {
     pub frozen: Tensors,
     pub trained: Tensors,
+    /// The modules that can take an adapter.
+    pub modules: Vec<String>,
+    pub adapted: Vec<Adapted>,
     base_is_trained: bool,
+}
+
+/// A frozen tensor that has an adapter, by places in the lists of [`UnitWeights`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Adapted {
+    pub base: usize,
+    pub a: usize,
+    pub b: usize,
+    /// The row of B that its first output has.
+    pub first_row: usize,
+    /// Whether files have it as `[inputs, outputs]`.
+    pub is_transposed: bool,
 }
 
 impl UnitWeights {
@@ -92,6 +134,8 @@ impl UnitWeights {
         Self {
             frozen: Tensors::default(),
             trained: Tensors::trained(),
+            modules: Vec::new(),
+            adapted: Vec::new(),
             base_is_trained: method.lora().is_none(),
         }
     }
@@ -142,6 +186,18 @@ impl Room<'_> {
         [rest + memo_bytes, memo_bytes, scratch_bytes]
     }
 
+    /// The same memory, for matrices of another height.
+    pub fn tile(&mut self, tokens: usize) -> Room<'_> {
+        Room {
+            saved: self.saved,
+            memo: None,
+            scratch: self.scratch,
+            tokens,
+            targets: self.targets,
+            dtype: self.dtype,
+        }
+    }
+
     /// A matrix of the memo.
     pub fn memo(&mut self, rows: usize, cols: usize, dtype: DType) -> Matrix {
         self.memo.as_deref_mut().unwrap_or(self.saved).matrix(rows, cols, dtype)
@@ -176,6 +232,10 @@ pub(crate) struct Ops<'a> {
     pub gradients: Option<Region>,
     /// Only in the fused stage.
     pub losses: Option<Region>,
+    /// Going back, its gradient.
+    pub carry: Carry,
+    /// Where tokens are sorted by expert, if the model has any.
+    pub host: Option<&'a HostBuffer>,
     pub batch: BatchView,
     pub micro: &'a MicroBatch,
     /// What each target's loss counts for in the gradient.

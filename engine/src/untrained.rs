@@ -21,18 +21,24 @@ pub fn is_untrained(config: &ModelConfig, weights: &Checkpoint, id: u32) -> bool
         a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
     };
     let norm = |row: &[f32]| dot(row, row).sqrt();
-    [HEAD, EMBEDDING].into_iter().filter(|table| id < count && weights.holds(table)).any(|table| {
-        let row = |id: usize| {
-            let mut values = vec![0.0; config.hidden];
-            weights.read(table, id * config.hidden, &mut values);
-            values
-        };
-        let mut norms: [f64; SAMPLES] = std::array::from_fn(|at| norm(&row(at * count / SAMPLES)));
-        norms.sort_by(f64::total_cmp);
-        let own = row(id);
-        let beside = id.saturating_sub(NEIGHBOURS)..count.min(id + NEIGHBOURS + 1);
-        let others = beside.chain(count.saturating_sub(NEIGHBOURS)..count).filter(|at| *at != id);
-        norm(&own) < VANISHED * norms[SAMPLES / 2]
-            || others.map(row).any(|other| dot(&own, &other) > ALIKE * norm(&own) * norm(&other))
-    })
+    [HEAD, EMBEDDING].into_iter().filter(|table| id < count && weights.holds_plain(table)).any(
+        |table| {
+            let row = |id: usize| {
+                let mut values = vec![0.0; config.hidden];
+                weights.read(table, id * config.hidden, &mut values);
+                values
+            };
+            let mut norms: [f64; SAMPLES] =
+                std::array::from_fn(|at| norm(&row(at * count / SAMPLES)));
+            norms.sort_by(f64::total_cmp);
+            let own = row(id);
+            let beside = id.saturating_sub(NEIGHBOURS)..count.min(id + NEIGHBOURS + 1);
+            let others =
+                beside.chain(count.saturating_sub(NEIGHBOURS)..count).filter(|at| *at != id);
+            norm(&own) < VANISHED * norms[SAMPLES / 2]
+                || others
+                    .map(row)
+                    .any(|other| dot(&own, &other) > ALIKE * norm(&own) * norm(&other))
+        },
+    )
 }

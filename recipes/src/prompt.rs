@@ -153,6 +153,7 @@ pub fn merged_files(
     let has_tokenizer = folder.join(tokenizer::MAIN).is_file();
     let eos = if has_tokenizer { Tokenizer::load_for(folder, model_folder)?.eos } else { None };
     let mut config = tokenizer::read_object(model_folder, MODEL_CONFIG)?;
+    config.shift_remove(saved::QUANTIZATION);
     config.extend(changes);
     for (name, object) in
         [(MODEL_CONFIG, config), (GENERATION_CONFIG, generation_config(folder, model_folder, eos)?)]

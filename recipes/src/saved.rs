@@ -12,6 +12,7 @@ use crate::{Error, Result};
 pub(crate) const MODEL_CONFIG: &str = "config.json";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const EOS_ID: &str = "eos_token_id";
+pub(crate) const QUANTIZATION: &str = "quantization_config";
 
 /// A file to write beside the trained weights.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,13 +80,18 @@ pub(crate) fn tokenizer_files(
     Ok(files)
 }
 
-/// The files that describe a whole model.
+/// The files that describe a whole model, whose weights are floats.
 pub(crate) fn config_files(folder: &Path, eos_token: Option<&str>) -> Result<Vec<SavedFile>> {
+    let mut config = read_object(folder, MODEL_CONFIG)?;
+    let was_quantized = config.shift_remove(QUANTIZATION).is_some();
     let Some(spelling) = eos_token else {
-        return SavedFile::copies(folder, [MODEL_CONFIG, GENERATION_CONFIG]);
+        let mut files = SavedFile::copies(folder, [MODEL_CONFIG, GENERATION_CONFIG])?;
+        if was_quantized {
+            files[0] = SavedFile::json(MODEL_CONFIG, config);
+        }
+        return Ok(files);
     };
     let eos = Tokenizer::load(folder)?.id_of_eos(spelling)?;
-    let mut config = read_object(folder, MODEL_CONFIG)?;
     config.insert(EOS_ID.into(), eos.into());
     Ok(vec![SavedFile::json(MODEL_CONFIG, config), generation_config(folder, eos)?])
 }

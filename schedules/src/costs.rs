@@ -64,6 +64,8 @@ pub struct Block {
 pub struct Stored {
     /// Its size there.
     pub bytes: usize,
+    /// The same, of one that is packed in memory.
+    pub packed: usize,
     /// The bytes a second that a worker's lane can make of them: infinite if they need no converting.
     pub conversion: f64,
 }

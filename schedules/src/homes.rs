@@ -47,7 +47,12 @@ impl Layout {
     pub fn disk_bytes(&self, span: &Span) -> usize {
         match (span.buffer, self.costs.block.stored) {
             (Buffer::Disk(HostBuffer::Frozen { chunk }), Some(stored)) => {
-                self.extent(Kind::Frozen, chunk, stored.bytes).len()
+                let blocks = self.extent(Kind::Frozen, chunk, 1);
+                let plain = self
+                    .costs
+                    .plain_blocks(Kind::Frozen, chunk.unit)
+                    .clamp(blocks.start, blocks.end);
+                (plain - blocks.start) * stored.bytes + (blocks.end - plain) * stored.packed
             }
             _ => span.bytes.len(),
         }

@@ -73,6 +73,8 @@ pub(crate) struct Stock {
     /// In blocks.
     trained: usize,
     frozen: usize,
+    /// How many of those are packed.
+    packed: usize,
     table: usize,
     largest_trained: usize,
     largest: usize,
@@ -104,6 +106,7 @@ impl Stock {
             frozen_bytes: costs.sum(&(0..units), |unit| unit.frozen),
             trained: blocks(Kind::Trained).sum(),
             frozen: blocks(Kind::Frozen).take(units).sum(),
+            packed: costs.sum(&(0..units), |unit| unit.packed[Kind::Frozen as usize]),
             table: costs.blocks(Kind::Frozen, units),
             largest_trained: blocks(Kind::Trained).max().unwrap_or(0),
             largest: blocks(Kind::Trained).chain(blocks(Kind::Frozen)).max().unwrap_or(0),
@@ -202,8 +205,9 @@ impl Stock {
         let (rounds, kept) =
             (rounds as f64, kept * micro_batches as f64 / demand.kept_seats as f64);
         let cached = (1.0 - streamed) * self.frozen_bytes as f64;
-        let cost = self.block.stored.map_or(1.0, |Stored { bytes, conversion }| {
-            let read = (self.frozen * bytes) as f64 / self.frozen_bytes.max(1) as f64;
+        let cost = self.block.stored.map_or(1.0, |Stored { bytes, packed, conversion }| {
+            let read = ((self.frozen - self.packed) * bytes + self.packed * packed) as f64
+                / self.frozen_bytes.max(1) as f64;
             read.max(read_rate / conversion / demand.workers as f64)
         });
         let frozen = (frozen - cached).max(0.0) * cost;

@@ -81,7 +81,7 @@ fn fitted(
         sum: 2 * B,
         sent: B,
         state: 5 * B,
-        stored: Some(Stored { bytes: B, conversion: 30.0 * B as f64 }),
+        stored: Some(Stored { bytes: B, packed: B, conversion: 30.0 * B as f64 }),
     };
     let costs = Costs { units, embedding, largest: payload(0), block };
     let machine = |vram: &dyn Fn(isize) -> usize, ram| {

@@ -13,7 +13,8 @@ use crate::generate::write_llama;
 use crate::merge::seeded;
 use crate::support::Case;
 
-pub const FAMILIES: [&str; 5] = ["llama2", "llama3", "mistral", "qwen2", "qwen3"];
+pub const FAMILIES: [&str; 8] =
+    ["llama2", "llama3", "mistral", "qwen2", "qwen3", "qwen3_moe", "mixtral", "gpt_oss"];
 const AMPLE: Budgets = Budgets { device: u64::MAX, host: 0 };
 
 /// A model's folder in a case, and any adapter's.

@@ -10,6 +10,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 
+use crate::decoding::FAMILIES;
 use crate::support::{
     BF16, Case, F32, Limits, TOO_SMALL, Tensors, answers, assert_refused, assert_updates_follow,
     exits, floats, smallest_budget, stages,
@@ -108,6 +109,21 @@ fn qwen_3_with_head_norms() {
 }
 
 #[test]
+fn qwen_3_moe_expert_by_expert() {
+    matches_pytorch("qwen3_moe");
+}
+
+#[test]
+fn mixtral_expert_by_expert() {
+    matches_pytorch("mixtral");
+}
+
+#[test]
+fn gpt_oss_with_sinks_and_fused_experts() {
+    matches_pytorch("gpt_oss");
+}
+
+#[test]
 fn the_figures_and_the_weights_each_tell_the_modes_apart() {
     let case = widened("llama3");
     for (trained, mode) in MODES {
@@ -124,9 +140,8 @@ fn the_figures_and_the_weights_each_tell_the_modes_apart() {
 
 #[test]
 fn a_saved_model_has_its_sources_names_types_and_config() {
-    for (name, tied) in
-        [("llama2", false), ("llama3", true), ("mistral", false), ("qwen2", true), ("qwen3", false)]
-    {
+    for name in FAMILIES {
+        let tied = ["llama3", "qwen2"].contains(&name);
         let case = Case::full(name);
         let stdout = answers(&mut case.finetune(&["train.steps=3"]));
         assert!(stdout.trim_end().ends_with("run/model"), "{stdout}");

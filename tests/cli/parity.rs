@@ -47,6 +47,21 @@ fn qwen_3_with_head_norms() {
 }
 
 #[test]
+fn qwen_3_moe_with_a_dense_layer_adapted_routers_and_a_doubled_rank() {
+    matches_pytorch("qwen3_moe");
+}
+
+#[test]
+fn mixtral_with_only_the_experts_gate_and_up() {
+    matches_pytorch("mixtral");
+}
+
+#[test]
+fn gpt_oss_with_sinks_clamps_and_an_idle_expert() {
+    matches_pytorch("gpt_oss");
+}
+
+#[test]
 fn bf16_on_the_cpu_follows_f32() {
     let case = Case::new("llama3");
     exits(0, &mut case.finetune(&["train.precision=bf16"]));

@@ -199,8 +199,14 @@ pub fn assert_updates_follow(start: &Tensors, found: &Tensors, expected: &Tensor
     };
     for (name, (shape, values)) in expected {
         assert_eq!(*shape, found[name].0, "{name}");
-        let error = distance(&found[name].1, values) / distance(&start[name].1, values);
-        assert!(error <= limits.update, "the update of {name} is off by {error}");
+        // Each of a fused tensor's experts is held to the limit by itself.
+        let each = values.len() / if shape.len() == 3 { shape[0] } else { 1 };
+        for at in (0..values.len()).step_by(each) {
+            let [found, start, values] =
+                [&found[name].1, &start[name].1, values].map(|all| &all[at..at + each]);
+            let error = distance(found, values) / distance(start, values);
+            assert!(error <= limits.update, "the update of {name} from {at} is off by {error}");
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 """Records what PyTorch + PEFT make of tiny models, for the tests in tests/cli to compare against.
 
-Run `python tests/reference/record.py` to write the folders beside this file again. Each holds a
+Run `python tests/reference/record.py [NAME...]` to write the folders beside it again. Each holds a
 checkpoint, the adapter to start from, a recipe, and for each update mode the steps' figures and
 the trained adapter. For full fine-tuning there is `full.toml`, and in `full/` each mode's figures
 and what it added to each tensor.
@@ -9,6 +9,8 @@ and what it added to each tensor.
 import json
 import random
 import shutil
+import sys
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from typing import Any
 import peft
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 HERE = Path(__file__).parent
 STEPS = 8
@@ -39,6 +41,7 @@ class Case:
     max_grad_norm: float
     schedule: str = "cosine"
     targets: str | list[str] = "all-linear"
+    parameters: list[str] | None = None
     shard_size: str = "1GB"
     # Replaces keys of the saved config.json with older spellings; None removes one.
     respell: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +57,7 @@ def sizes(hidden: int, inner: int, heads: int, kv_heads: int, vocab: int) -> dic
     }
 
 
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 CASES = {
     "llama2": Case(
         {
@@ -157,6 +161,53 @@ CASES = {
         rank=3,
         max_grad_norm=1.0,
     ),
+    # Here PEFT's "all-linear" takes the routers too, and doubles the rank of the fused gate and up.
+    "qwen3_moe": Case(
+        {
+            "model_type": "qwen3_moe",
+            **sizes(24, 40, 2, 1, 109),
+            "num_hidden_layers": 3,
+            "head_dim": 64,
+            "mlp_only_layers": [1],
+            "moe_intermediate_size": 12,
+            "num_experts": 7,
+            "num_experts_per_tok": 3,
+        },
+        torch.bfloat16,
+        rank=2,
+        max_grad_norm=1.0,
+    ),
+    "mixtral": Case(
+        {
+            "model_type": "mixtral",
+            **sizes(24, 16, 2, 1, 101),
+            "num_hidden_layers": 2,
+            "head_dim": 64,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+        },
+        torch.bfloat16,
+        rank=3,
+        max_grad_norm=1.0,
+        targets=["v_proj"],
+        parameters=EXPERTS[:1],
+    ),
+    "gpt_oss": Case(
+        {
+            "model_type": "gpt_oss",
+            **sizes(24, 17, 2, 1, 103),
+            "num_hidden_layers": 2,
+            "sliding_window": 7,
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,
+        },
+        torch.bfloat16,
+        rank=3,
+        max_grad_norm=1.0,
+        targets=["q_proj", "k_proj", "v_proj", "o_proj"],
+        parameters=EXPERTS,
+    ),
 }
 
 
@@ -175,6 +226,11 @@ def make_rows() -> list[dict[str, list[int]]]:
     return rows
 
 
+def is_vector(name: str, weight: torch.Tensor) -> bool:
+    """Biases, norm weights and sinks, which do not decay."""
+    return weight.ndim == 1 or name.endswith("bias")
+
+
 def write_model(case: Case, folder: Path) -> None:
     config = transformers.AutoConfig.for_model(
         **case.config, max_position_embeddings=256, bos_token_id=None, eos_token_id=None
@@ -183,10 +239,13 @@ def write_model(case: Case, folder: Path) -> None:
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.uniform_(0.5, 1.5)
-        elif "bias" in name:
+        elif is_vector(name, weight):
             weight.data.normal_(0.0, 0.3)
         else:
             weight.data.normal_(0.0, weight.shape[1] ** -0.5)
+        if name.endswith("router.bias"):
+            # No token ever chooses this expert.
+            weight.data[3:4] = -30.0
     model.to(case.dtype).save_pretrained(folder, max_shard_size=case.shard_size)
     (folder / "generation_config.json").unlink()
     saved = json.loads((folder / "config.json").read_text()) | case.respell
@@ -196,13 +255,17 @@ def write_model(case: Case, folder: Path) -> None:
 
 def load_model(folder: Path) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
 
 def write_start(case: Case, folder: Path) -> None:
     lora = peft.LoraConfig(
-        r=case.rank, lora_alpha=7, target_modules=case.targets, task_type="CAUSAL_LM"
+        r=case.rank,
+        lora_alpha=7,
+        target_modules=case.targets,
+        target_parameters=case.parameters,
+        task_type="CAUSAL_LM",
     )
     model = peft.get_peft_model(load_model(folder / "model"), lora)
     for name, weight in model.named_parameters():
@@ -249,11 +312,14 @@ def backward(model: Any, batch: list[dict[str, list[int]]]) -> float:
 def train(
     case: Case, model: Any, rows: list[dict[str, list[int]]], update: str, max_grad_norm: float
 ) -> list[dict[str, float]]:
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
-    # Biases and norm weights are the vectors, and do not decay.
+    named = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    weights = list(named.values())
     groups = [
-        {"params": [weight for weight in weights if weight.ndim == ndim], "weight_decay": decay}
-        for ndim, decay in [(1, 0.0), (2, WEIGHT_DECAY)]
+        {
+            "params": [w for name, w in named.items() if is_vector(name, w) == kind],
+            "weight_decay": decay,
+        }
+        for kind, decay in [(True, 0.0), (False, WEIGHT_DECAY)]
     ]
     optimizer = torch.optim.AdamW(groups, LEARNING_RATE, BETAS)
     curve = case.schedule.replace("constant", "constant_with_warmup")
@@ -292,14 +358,21 @@ def record_lora(case: Case, folder: Path, rows: list[dict[str, list[int]]], upda
     save_file(adapter, folder / f"{update}.safetensors")
 
 
+def as_saved(model: Any) -> dict[str, torch.Tensor]:
+    """Its tensors as its checkpoint has them, which may be expert by expert."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return {name: it.clone() for name, it in load_file(f"{folder}/model.safetensors").items()}
+
+
 def record_full(case: Case, folder: Path, rows: list[dict[str, list[int]]], mode: str) -> None:
     model = load_model(folder / "model")
-    start = {name: weight.data.clone() for name, weight in model.named_parameters()}
+    start = as_saved(model)
     assert ("lm_head.weight" not in start) == case.config.get("tie_word_embeddings", False)
     steps = train(case, model, rows, *FULL_MODES[mode])
     assert min(step["grad_norm"] for step in steps) > FULL_MODES[mode][1], "clipping must bite"
     write_lines(folder / f"full/{mode}.jsonl", steps)
-    updates = {name: weight.data - start[name] for name, weight in model.named_parameters()}
+    updates = {name: weight - start[name] for name, weight in as_saved(model).items()}
     # f16 halves the files, and takes a small part of the 1% that the tests allow.
     assert all((u.half() - u).norm() < 5e-4 * u.norm() for u in updates.values())
     save_file({name: u.half() for name, u in updates.items()}, folder / f"full/{mode}.safetensors")
@@ -312,7 +385,8 @@ def write_lines(path: Path, records: list[Any]) -> None:
 def main() -> None:
     rows = make_rows()
     write_lines(HERE / "rows.jsonl", rows)
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or CASES:
+        case = CASES[name]
         torch.manual_seed(1)
         folder = HERE / name
         shutil.rmtree(folder, ignore_errors=True)

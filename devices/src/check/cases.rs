@@ -107,7 +107,7 @@ pub(super) fn before(scene: &mut Scene, rows: usize, cols: usize, write: Write) 
 }
 
 /// Such an output, with the usual limit.
-fn destination(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
+pub(super) fn destination(scene: &mut Scene, rows: usize, cols: usize, write: Write) -> Matrix {
     let matrix = before(scene, rows, cols, write);
     scene.output(matrix)
 }

@@ -3,6 +3,7 @@
 //! Both allocate on the device, which keeps that memory until it is dropped.
 
 mod cases;
+mod experts;
 mod fp8;
 mod link;
 mod scene;
@@ -46,6 +47,7 @@ pub fn operations(device: &dyn Device, precision: Precision) -> Result<Vec<OpChe
     let mut tested = Bench::new(device)?;
     let mut reference = Bench::new(&Cpu::open(cpu::Options::default())?)?;
     let mut all = cases::all(precision);
+    all.extend(experts::all());
     if precision == Precision::Fp8 {
         all.extend(fp8::all());
     }

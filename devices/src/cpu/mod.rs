@@ -9,6 +9,7 @@ mod link;
 mod matmul;
 mod prefetch;
 mod quantize;
+mod routing;
 mod rowwise;
 mod simd;
 mod stream;

@@ -87,3 +87,21 @@ fn write(out: Quantized, scale: f32, load: impl Fn(usize, usize, &mut [f32]) + S
         });
     });
 }
+
+pub(super) fn dequantize(out: View, runs: View, packing: crate::Packing) {
+    let out = out.flat();
+    (0..runs.rows).into_par_iter().with_min_len(16).for_each(|run| {
+        let (codes, scales) = runs.codes(run).split_at(packing.code_bytes(RUN));
+        let out = out.part(0..1, run * RUN..out.cols.min((run + 1) * RUN));
+        with_scratch([out.cols], |[spare]| {
+            vectorized(
+                #[inline(always)]
+                || {
+                    let values = out.blank(0, spare);
+                    packing.decode(codes, scales, values);
+                    out.save(0, values);
+                },
+            );
+        });
+    });
+}

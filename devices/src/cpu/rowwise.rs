@@ -5,13 +5,13 @@ use rayon::prelude::*;
 use super::pieces;
 use super::simd::{self, vectorized, with_scratch};
 use super::view::View;
-use crate::{Turn, Write, random};
+use crate::{Clamp, Turn, Write, random};
 
 /// Elements in one thread's share: enough to be worth handing over.
 const GRAIN: usize = 1 << 14;
 
 /// Calls `body` with each row's index and `N` spare rows as wide as `shape`.
-fn each_row<const N: usize>(shape: View, body: impl Fn(usize, [&mut [f32]; N]) + Sync) {
+pub(super) fn each_row<const N: usize>(shape: View, body: impl Fn(usize, [&mut [f32]; N]) + Sync) {
     if shape.cols == 0 {
         return;
     }
@@ -31,9 +31,9 @@ fn each_row<const N: usize>(shape: View, body: impl Fn(usize, [&mut [f32]; N]) +
 }
 
 /// [`each_row`], with the body inlined so that it is compiled for each instruction set.
-macro_rules! each_row {
+macro_rules! rows {
     ($shape:expr, |$row:ident, $spare:pat_param| $body:expr) => {
-        each_row(
+        $crate::cpu::rowwise::each_row(
             $shape,
             #[inline(always)]
             |$row, $spare| $body,
@@ -41,15 +41,17 @@ macro_rules! each_row {
     };
 }
 
+pub(super) use rows;
+
 pub(super) fn zero(out: View) {
-    each_row!(out, |row, [zeros]| {
+    rows!(out, |row, [zeros]| {
         zeros.fill(0.0);
         out.store(row, 0, zeros, Write::Set);
     });
 }
 
 pub(super) fn copy(out: View, x: View) {
-    each_row!(out, |row, [spare]| out.store(row, 0, x.read(row, 0, spare), Write::Set));
+    rows!(out, |row, [spare]| out.store(row, 0, x.read(row, 0, spare), Write::Set));
 }
 
 /// On the calling thread alone, so that a copy stream needs no pool.
@@ -67,17 +69,17 @@ pub(super) fn narrow(out: View, x: View) {
 }
 
 pub(super) fn add_bias(x: View, bias: View) {
-    each_row!(x, |row, [spare]| x.store(row, 0, bias.read(0, 0, spare), Write::Add));
+    rows!(x, |row, [spare]| x.store(row, 0, bias.read(0, 0, spare), Write::Add));
 }
 
 pub(super) fn gather(out: View, x: View, rows: View) {
-    each_row!(out, |row, [spare]| {
+    rows!(out, |row, [spare]| {
         out.store(row, 0, x.read(rows.index(row, 0), 0, spare), Write::Set);
     });
 }
 
 pub(super) fn scatter(out: View, x: View, rows: View) {
-    each_row!(x, |row, [spare]| {
+    rows!(x, |row, [spare]| {
         out.store(rows.index(row, 0), 0, x.read(row, 0, spare), Write::Set);
     });
 }
@@ -89,7 +91,7 @@ fn inverse_rms(x: &[f32], epsilon: f32) -> f32 {
 
 /// `out` has a column for each group of `x`.
 pub(super) fn inverse_rms_of_groups(out: View, x: View, epsilon: f32) {
-    each_row!(x, |row, [spare]| {
+    rows!(x, |row, [spare]| {
         for (index, group) in x.read(row, 0, spare).chunks_exact(x.cols / out.cols).enumerate() {
             out.store(row, index, &[inverse_rms(group, epsilon)], Write::Set);
         }
@@ -97,7 +99,7 @@ pub(super) fn inverse_rms_of_groups(out: View, x: View, epsilon: f32) {
 }
 
 pub(super) fn rms_norm(out: View, x: View, weight: View, epsilon: f32) {
-    each_row!(x, |row, [spare_out, spare_x, spare_weight]| {
+    rows!(x, |row, [spare_out, spare_x, spare_weight]| {
         let weight = weight.read(0, 0, &mut spare_weight[..weight.cols]);
         let (values, groups) =
             (out.blank(row, spare_out), x.read(row, 0, spare_x).chunks_exact(weight.len()));
@@ -119,7 +121,7 @@ pub(super) fn rms_norm_backward(
     epsilon: f32,
     write: Write,
 ) {
-    each_row!(x, |row, [gradient, spare_x, spare_weight]| {
+    rows!(x, |row, [gradient, spare_x, spare_weight]| {
         let weight = weight.read(0, 0, &mut spare_weight[..weight.cols]);
         let groups = x.read(row, 0, spare_x).chunks_exact(weight.len());
         dy.load(row, 0, gradient);
@@ -139,7 +141,7 @@ pub(super) fn rms_norm_backward(
 
 pub(super) fn rope(x: View, angles: View, turn: Turn) {
     let (half, sign) = (angles.cols / 2, if turn == Turn::Forward { 1.0 } else { -1.0 });
-    each_row!(x, |row, [values, spare]| {
+    rows!(x, |row, [values, spare]| {
         let (cos, sin) = angles.read(row, 0, &mut spare[..2 * half]).split_at(half);
         let values = x.edit(row, values);
         for head in values.chunks_exact_mut(2 * half) {
@@ -154,12 +156,12 @@ pub(super) fn rope(x: View, angles: View, turn: Turn) {
 }
 
 #[inline(always)]
-fn sigmoid(x: f32) -> f32 {
+pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + simd::exp(-x))
 }
 
 pub(super) fn swiglu(out: View, gate: View, up: View) {
-    each_row!(out, |row, [values, spare_gate, spare_up]| {
+    rows!(out, |row, [values, spare_gate, spare_up]| {
         let values = out.blank(row, values);
         let inputs = gate.read(row, 0, spare_gate).iter().zip(up.read(row, 0, spare_up));
         for (value, (&gate, up)) in values.iter_mut().zip(inputs) {
@@ -170,7 +172,7 @@ pub(super) fn swiglu(out: View, gate: View, up: View) {
 }
 
 pub(super) fn swiglu_backward(gate: View, up: View, dy: View) {
-    each_row!(gate, |row, [gates, ups, spare]| {
+    rows!(gate, |row, [gates, ups, spare]| {
         let (gates, ups) = (gate.edit(row, gates), up.edit(row, ups));
         for ((gate, up), dy) in gates.iter_mut().zip(ups.iter_mut()).zip(dy.read(row, 0, spare)) {
             let open = sigmoid(*gate);
@@ -181,8 +183,34 @@ pub(super) fn swiglu_backward(gate: View, up: View, dy: View) {
     });
 }
 
+pub(super) fn clamped_glu(out: View, gate_up: View, Clamp { limit, slope }: Clamp) {
+    rows!(gate_up, |row, [values, spare]| {
+        let values = out.blank(row, &mut values[..out.cols]);
+        for (value, &[gate, up]) in values.iter_mut().zip(gate_up.read(row, 0, spare).as_chunks().0)
+        {
+            let gate = gate.clamp(f32::NEG_INFINITY, limit);
+            *value = gate * sigmoid(slope * gate) * (up.clamp(-limit, limit) + 1.0);
+        }
+        out.save(row, values);
+    });
+}
+
+pub(super) fn clamped_glu_backward(gate_up: View, dy: View, Clamp { limit, slope }: Clamp) {
+    rows!(gate_up, |row, [values, spare]| {
+        let (values, dy) = (gate_up.edit(row, values), dy.read(row, 0, &mut spare[..dy.cols]));
+        for ([gate, up], dy) in values.as_chunks_mut().0.iter_mut().zip(dy) {
+            let (g, u) = (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit));
+            let open = sigmoid(slope * g);
+            let d_gate = dy * (u + 1.0) * open * (1.0 + slope * g * (1.0 - open));
+            *gate = if *gate > limit { 0.0 } else { d_gate };
+            *up = if up.abs() > limit { 0.0 } else { dy * g * open };
+        }
+        gate_up.save(row, values);
+    });
+}
+
 pub(super) fn cross_entropy(logits: View, labels: View, losses: View, scale: f32) {
-    each_row!(logits, |row, [values]| {
+    rows!(logits, |row, [values]| {
         let values = logits.edit(row, values);
         let label = labels.index(row, 0);
         let (largest, picked) = (simd::max(values), values[label]);
@@ -197,7 +225,7 @@ pub(super) fn cross_entropy(logits: View, labels: View, losses: View, scale: f32
 
 pub(super) fn dropout(out: View, x: View, probability: f32, key: u64, first: u64, write: Write) {
     let boost = 1.0 / (1.0 - probability);
-    each_row!(out, |row, [values]| {
+    rows!(out, |row, [values]| {
         x.load(row, 0, values);
         for (value, position) in values.iter_mut().zip((first + row as u64) * x.cols as u64..) {
             let kept = random::unit(key, position) >= probability;

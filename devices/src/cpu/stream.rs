@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use crossbeam_channel::{Receiver, Sender};
 
 use super::view::View;
-use super::{Shared, attention, columns, matmul, quantize, rowwise};
+use super::{Shared, attention, columns, matmul, quantize, routing, rowwise};
 use crate::{Error, Event, HostBuffer, Marker, Op, Region, Result, Stream, StreamRole, random};
 
 pub(super) struct CpuStream {
@@ -213,6 +213,36 @@ fn run(op: Op) {
         Op::SwiGlu { out, gate, up } => rowwise::swiglu(out.into(), gate.into(), up.into()),
         Op::SwiGluBackward { gate, up, dy } => {
             rowwise::swiglu_backward(gate.into(), up.into(), dy.into());
+        }
+        Op::Dequantize { out, runs, packing } => {
+            quantize::dequantize(out.into(), runs.into(), packing)
+        }
+        Op::Sink { out, lse, sinks } => {
+            attention::sinks::sink(out.into(), lse.into(), sinks.into())
+        }
+        Op::SinkBackward { d_sinks, d_out, out, lse, sinks } => {
+            attention::sinks::sink_backward([d_sinks, d_out, out, lse, sinks].map(Into::into));
+        }
+        Op::ClampedGlu { out, gate_up, clamp } => {
+            rowwise::clamped_glu(out.into(), gate_up.into(), clamp)
+        }
+        Op::ClampedGluBackward { gate_up, dy, clamp } => {
+            rowwise::clamped_glu_backward(gate_up.into(), dy.into(), clamp);
+        }
+        Op::Route { weights, logits, choice } => {
+            routing::route(weights.into(), logits.into(), choice)
+        }
+        Op::RouteBackward { logits, d_weights, choice } => {
+            routing::route_backward(logits.into(), d_weights.into(), choice);
+        }
+        Op::Weigh { out, x, weights, pairs } => {
+            routing::weigh(out.into(), x.into(), weights.into(), pairs.into());
+        }
+        Op::WeighBackward { d_weights, dy, x, weights, pairs } => {
+            routing::weigh_backward([d_weights, dy, x, weights, pairs].map(Into::into));
+        }
+        Op::Collect { out, x, slots, first } => {
+            routing::collect(out.into(), x.into(), slots.into(), first)
         }
         Op::Gather { out, x, rows } => rowwise::gather(out.into(), x.into(), rows.into()),
         Op::Scatter { out, x, rows } => rowwise::scatter(out.into(), x.into(), rows.into()),

@@ -188,6 +188,20 @@ impl<'a> View<'a> {
         std::array::from_fn(|at| self.shared_slice(row, col, N)[at])
     }
 
+    /// A whole row of an 8-bit matrix, as it is stored.
+    #[inline(always)]
+    pub fn codes(self, row: usize) -> &'a [u8] {
+        assert_eq!(self.dtype.size(), 1);
+        self.shared_slice(row, 0, self.cols)
+    }
+
+    /// A dense matrix as one row.
+    pub fn flat(self) -> Self {
+        assert_eq!(self.stride, self.cols);
+        let cols = self.rows * self.cols;
+        Self { rows: 1, cols, stride: cols, ..self }
+    }
+
     /// One element of a u32 matrix.
     #[inline(always)]
     pub fn index(self, row: usize, col: usize) -> usize {

@@ -1,6 +1,6 @@
 //! What kernels take by value, laid out as their source declares it.
 
-use crate::{Matrix, Quantized};
+use crate::{Clamp, Matrix, Quantized};
 
 /// Elements that a thread takes at once: `CHUNK` in `chunks.cuh`.
 pub(super) const CHUNK: usize = 8;
@@ -90,6 +90,8 @@ pub(super) trait Argument {}
 impl Argument for u64 {}
 impl Argument for usize {}
 impl Argument for f32 {}
+impl Argument for [f32; 16] {}
+impl Argument for Clamp {}
 impl Argument for View {}
 impl Argument for Divisor {}
 impl Argument for Shape {}

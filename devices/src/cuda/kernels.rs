@@ -29,12 +29,15 @@ const HEADERS: &[Source] = &[
     source!("code_tiles.cuh"),
     source!("column_sums.cuh"),
     source!("cross_entropy.cuh"),
+    source!("dequantize.cuh"),
     source!("elementwise.cuh"),
     source!("moves.cuh"),
     source!("places.cuh"),
     source!("ptx.cuh"),
     source!("quantize.cuh"),
     source!("rms_norm.cuh"),
+    source!("routing.cuh"),
+    source!("sinks.cuh"),
     source!("tiles.cuh"),
 ];
 /// All of the source, for the keys of what is cached.

@@ -119,6 +119,61 @@ impl<'a> Launcher<'a> {
             Op::SwiGluBackward { gate, up, dy } => {
                 self.elementwise(&real("swiglu_backward"), gate, &[&view(up), &view(dy)])
             }
+            Op::ClampedGlu { out: half, gate_up, clamp }
+            | Op::ClampedGluBackward { gate_up, dy: half, clamp } => {
+                self.elementwise(&real(op.name()), half, &[&view(gate_up), &clamp])
+            }
+            Op::Dequantize { out, runs, packing } => self.elementwise(
+                &real("dequantize"),
+                Matrix { rows: 1, cols: out.rows * out.cols, ..out },
+                &[&view(runs), &(packing as u64), &packing.table()],
+            ),
+            Op::Route { weights: other, logits, choice }
+            | Op::RouteBackward { logits, d_weights: other, choice } => self.by_warps(
+                &real(op.name()),
+                logits,
+                &[&view(other), &choice.count, &u64::from(choice.is_normalized)],
+            ),
+            Op::Weigh { out, x, weights, pairs } => self.elementwise(
+                &real("weigh"),
+                out,
+                &[&view(x), &view(weights), &view(pairs), &weights.rows, &weights.cols],
+            ),
+            Op::WeighBackward { d_weights, dy, x, weights, pairs } => {
+                let [x, own, d_own, pairs] = [x, weights, d_weights, pairs].map(view);
+                let others: [&dyn Argument; 6] =
+                    [&x, &own, &d_own, &pairs, &weights.rows, &weights.cols];
+                self.by_warps(&real("weigh_backward"), dy, &others)
+            }
+            Op::Collect { out, x, slots, first } => self.elementwise(
+                &real("collect"),
+                out,
+                &[&view(x), &view(slots), &slots.cols, &first, &x.rows],
+            ),
+            Op::Sink { out, lse, sinks } => {
+                let (heads, width) = (divisor(sinks.cols), out.cols / sinks.cols);
+                self.launch(
+                    &real("sink"),
+                    Grid::covering(out.rows * sinks.cols, ELEMENTWISE_THREADS),
+                    &[&view(out), &view(lse), &view(sinks), &heads, &out.rows, &width],
+                )
+            }
+            Op::SinkBackward { d_sinks, d_out, out, lse, sinks } => {
+                let (heads, rows, width) = (sinks.cols, out.rows, out.cols / sinks.cols);
+                self.launch(
+                    &real("sink_backward"),
+                    Grid { across: heads, down: 1, threads: ELEMENTWISE_THREADS },
+                    &[
+                        &view(d_sinks),
+                        &view(d_out),
+                        &view(out),
+                        &view(lse),
+                        &view(sinks),
+                        &rows,
+                        &width,
+                    ],
+                )
+            }
             Op::Dropout { out, x, probability, key, first_row, write } => self.elementwise(
                 &real("dropout"),
                 out,
@@ -203,6 +258,16 @@ impl<'a> Launcher<'a> {
     fn elementwise(&self, name: &str, over: Matrix, others: &[&dyn Argument]) -> Result<()> {
         let arguments = [&[&view(over) as &dyn Argument], others, &[&shape(over.rows, over.cols)]];
         self.launch(name, Grid::chunks(over.rows, over.cols), &arguments.concat())
+    }
+
+    /// Launches a warp for each row of `over`, of a kernel that takes it, `others`, its rows and columns.
+    fn by_warps(&self, name: &str, over: Matrix, others: &[&dyn Argument]) -> Result<()> {
+        let arguments = [&[&view(over) as &dyn Argument], others, &[&over.rows, &over.cols]];
+        self.launch(
+            name,
+            Grid::covering(over.rows * WARP, ELEMENTWISE_THREADS),
+            &arguments.concat(),
+        )
     }
 
     /// Launches a kernel that takes `x`, then `others`, then how groups are laid out.
@@ -311,6 +376,16 @@ fn arithmetic_type(op: &Op) -> Result<DType> {
         | Op::Narrow { out: x, .. }
         | Op::SwiGlu { gate: x, .. }
         | Op::SwiGluBackward { gate: x, .. }
+        | Op::Dequantize { out: x, .. }
+        | Op::Sink { out: x, .. }
+        | Op::SinkBackward { out: x, .. }
+        | Op::ClampedGlu { gate_up: x, .. }
+        | Op::ClampedGluBackward { gate_up: x, .. }
+        | Op::Route { logits: x, .. }
+        | Op::RouteBackward { logits: x, .. }
+        | Op::Weigh { x, .. }
+        | Op::WeighBackward { x, .. }
+        | Op::Collect { x, .. }
         | Op::CrossEntropy { logits: x, .. } => x,
     };
     if operand.dtype == DType::F32 {

@@ -1,12 +1,14 @@
 //! A model as the planner sees it: arithmetic and bytes.
 
-use rpipe_devices::{ALIGN, DType, Precision, fp8};
+use rpipe_devices::{ALIGN, DType, Precision};
 use rpipe_offload::{BLOCK, GRAIN, SECTOR};
 use rpipe_schedules::{Block, CHUNK_GRAIN, Costs, Embedding, Kind, Payload, Stored, UnitCost};
 
 use safetensors::Dtype;
 
 use super::StepShape;
+use crate::model::Role;
+use crate::tensors::Form;
 use crate::unit::Room;
 use crate::{Hardware, Model, batch};
 
@@ -32,10 +34,16 @@ pub(super) fn of(
     let (tokens, row_length) = (shape.typical().iter().sum::<usize>() as f64, shape.row_length());
     let fast = hardware.rates.as_ref().map_or(1.0, |rates| rates.fast_effort);
     let units = model.units.iter().enumerate().map(|(index, unit)| {
-        let is_head = index + 1 == model.units.len();
-        let (share, kind) = if is_head { (shape.target_share, 2) } else { (1.0, index % 2) };
+        // Each expert pays a product's fixed costs for its few tokens.
+        let (share, kind, products) = match model.roles[index] {
+            Role::Attention(_) => (1.0, 0, 1.0),
+            Role::Mlp(_) | Role::Router(_) => (1.0, 1, 1.0),
+            Role::Experts(..) => (1.0, 1, model.sparsity()),
+            Role::Head => (shape.target_share, 2, 1.0),
+        };
         let effort = hardware.rates.as_ref().map_or([1.0; 2], |rates| rates.effort[kind]);
-        let charged = share * tokens / micro_batches as f64 + nominal.overhead_tokens as f64;
+        let charged =
+            share * tokens / micro_batches as f64 + products * nominal.overhead_tokens as f64;
         let (flops, [forward, backward]) =
             (unit.flops(row_length, fast), effort.map(|it| it * charged));
         let packed = [Kind::Frozen, Kind::Trained].map(|kind| {
@@ -67,7 +75,7 @@ pub(super) fn of(
     };
     let block = Block {
         weights: BLOCK * dtype.size(),
-        packed: fp8::RUN_BYTES / CHUNK_GRAIN,
+        packed: model.packing().map_or(Form::Factor, Form::Quantized).run_bytes() / CHUNK_GRAIN,
         sum: BLOCK * DType::F32.size(),
         sent: BLOCK * sent_type(model).size(),
         state: hardware.format(model).state_bytes(BLOCK),
@@ -84,6 +92,14 @@ pub(super) fn of(
 /// The rates are about those of one Zen 5 core.
 fn stored(model: &Model) -> Stored {
     let stored_type = model.config().stored_type;
+    let bytes = BLOCK * stored_type.bitsize() / 8;
+    if let Some(packing) = model.packing() {
+        return Stored {
+            bytes,
+            packed: packing.run_bytes() / CHUNK_GRAIN,
+            conversion: f64::INFINITY,
+        };
+    }
     let conversion = match (model.precision(), stored_type) {
         (Precision::F32, Dtype::F32)
         | (Precision::Bf16, Dtype::BF16)
@@ -92,5 +108,5 @@ fn stored(model: &Model) -> Stored {
         (Precision::Bf16 | Precision::F16, _) => 3e9,
         (Precision::Fp8, _) => 1.4e9,
     };
-    Stored { bytes: BLOCK * stored_type.bitsize() / 8, conversion }
+    Stored { bytes, packed: bytes, conversion }
 }

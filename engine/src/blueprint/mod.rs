@@ -8,6 +8,7 @@ mod shape;
 mod traffic;
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use rpipe_devices::DType;
@@ -18,6 +19,7 @@ use rpipe_schedules::{
 };
 
 use crate::batch::MicroBatch;
+use crate::source::Cache;
 use crate::{Error, Hardware, Model, Rates, Result, batch};
 pub use advice::Change;
 pub use shape::StepShape;
@@ -25,6 +27,8 @@ pub use traffic::Traffic;
 
 /// The smallest micro-batch that the planner tries, in tokens.
 const FEWEST_TOKENS: usize = 32;
+/// Each expert gets a share of a micro-batch, so a mixture's may be up to this many times as large.
+const MOST_WIDENING: f64 = 4.0;
 
 /// Everything about a run that is decided before a weight is read.
 pub struct Blueprint {
@@ -136,6 +140,13 @@ impl Blueprint {
         if self.uses_disk { homes::scratch_bytes(&self.hardware, &self.layout) } else { 0 }
     }
 
+    /// The folder and about the bytes of the weights that rpipe quantises, if it keeps them.
+    pub fn cache(&self) -> Option<(&Path, u64)> {
+        let storage = &self.hardware.storage;
+        let is_kept = self.model.quantizes() && storage.frozen_in_files;
+        storage.offload_dir.as_deref().filter(|_| is_kept).map(|it| (it, Cache::bytes(&self.model)))
+    }
+
     /// About the bytes of the saved weights.
     pub fn saved_bytes(&self) -> u64 {
         (self.saved_values() * self.model.usual_saved_type().bitsize() / 8) as u64
@@ -179,7 +190,7 @@ impl Blueprint {
     pub(crate) fn amount(&self, tokens: usize) -> f64 {
         let overhead = self.hardware.workers[0].nominal.overhead_tokens as f64;
         let typical = self.workload.typical.activation
-            / self.model.config().hidden
+            / self.model.config().activation_width()
             / self.model.dtype().size();
         (tokens as f64 + overhead) / (typical as f64 + overhead)
     }
@@ -205,6 +216,7 @@ impl Wanted<'_> {
         let (Self { model, shape, updates }, machine) = (self, hardware.machine());
         let updates = Updates { clipping: model.clipping(updates.clipping), ..updates };
         let (rows, ample) = (shape.typical(), hardware.workers[0].nominal.ample_tokens);
+        let ample = ample << (model.sparsity().min(MOST_WIDENING) as usize).ilog2();
         let halvings = std::iter::successors(Some(ample), |tokens| Some(tokens / 2));
         let sizes = hardware.micro_batch_tokens.map_or_else(
             || halvings.take_while(|&tokens| tokens >= FEWEST_TOKENS).collect(),

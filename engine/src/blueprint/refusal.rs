@@ -10,9 +10,7 @@ use rpipe_schedules::{Layout, TooSmall, UpdateMode, Updates};
 use super::homes::scratch_bytes;
 use super::{StepShape, Wanted, device_bytes};
 use crate::error::human_budget;
-use crate::{
-    Error, Hardware, Lora, Method, Model, Placement, Result, Tables, Targets, human_bytes,
-};
+use crate::{Error, Hardware, Lora, Method, Model, Placement, Result, human_bytes};
 
 /// If rows this short do not fit, there is no use in advising shorter ones.
 const SHORT_ROW: usize = 16;
@@ -136,8 +134,7 @@ impl Wanted<'_> {
         let fits = |wanted: Wanted, hardware: &Hardware| {
             wanted.fit(hardware).is_ok_and(|fit| wanted.has_disk_for(hardware, &fit.layout))
         };
-        let (targets, tables) = (Targets::AllLinear, Tables::default());
-        let lora = Lora { rank: 16, alpha: 32.0, dropout: 0.0, targets, tables };
+        let lora = Lora::new(16, 32.0);
         let adapted = Model::new(self.model.config().clone(), Method::Lora(lora))
             .and_then(|adapted| adapted.in_precision(self.model.precision()));
         let steps = vec![vec![SHORT_ROW; self.shape.typical().len()]];

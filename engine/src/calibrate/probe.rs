@@ -55,7 +55,14 @@ impl Probe {
         let Self { model, micro, row_length } = self;
         format!(
             "{:?}",
-            (model.config(), model.lora(), micro.tokens(), row_length, model.precision())
+            (
+                model.config(),
+                model.lora(),
+                micro.tokens(),
+                row_length,
+                model.precision(),
+                model.packing()
+            )
         )
     }
 
@@ -131,6 +138,7 @@ impl Probe {
         let Self { model, micro, .. } = self;
         let [frozen, trained, gradients, saved, scratch, x, losses] =
             self.carve(unit, &mut Carver::new(memory));
+        let (x, carry) = batch::activation(x, model.config(), model.dtype(), micro.tokens());
         let mut ops = Ops {
             stream,
             precision: model.precision(),
@@ -140,13 +148,15 @@ impl Probe {
             trained,
             gradients: Some(gradients),
             losses: Some(losses),
+            carry,
+            host: None,
             batch: micro.view(batch, model.config().head_dim),
             micro,
             target_weight: 1.0,
             random_key: Some(0),
         };
         let (tokens, targets, dtype) = (micro.tokens(), micro.targets(), model.dtype());
-        let (x, start) = (x.matrix(tokens, model.config().hidden, dtype), ops.stream.stamp()?);
+        let start = ops.stream.stamp()?;
         let [forward, backward] = [Unit::forward as Direction, Unit::backward].map(|direction| {
             let (saved, scratch) = (&mut Carver::new(saved), &mut Carver::new(scratch));
             direction(

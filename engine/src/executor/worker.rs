@@ -3,11 +3,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rpipe_devices::{Carver, DType, Event, Matrix, Op, Region, Stream, StreamRole, random};
+use rpipe_devices::{
+    Carver, DType, Event, HostBuffer, Matrix, Op, Region, Stream, StreamRole, random,
+};
 use rpipe_offload::BLOCK;
 use rpipe_schedules::{Action, Buffer, Pass, Prefetch, Purpose, Span, StreamKind, Task, Work};
 
 use super::Runner;
+use crate::batch::{self, Carry};
 use crate::state::State;
 use crate::step::Step;
 use crate::trace::Moment;
@@ -26,6 +29,8 @@ pub(super) struct StreamRunner {
     state: Arc<State>,
     /// Only on a stream of weights or gradients.
     bulk: Option<Bulk>,
+    /// Only on the compute stream of a model with experts.
+    sorting: Option<HostBuffer>,
 }
 
 /// A link serves copies in the order that they come. Weights and gradients therefore go in pieces,
@@ -69,7 +74,9 @@ impl StreamRunner {
             .max(SMALLEST_PIECE)
             .min(layout.chunk_blocks() * layout.costs.block.weights);
         let bulk = is_bulk.then(|| Bulk { piece, queued: VecDeque::new() });
-        Ok(Self { stream: device.stream(role)?, state: Arc::clone(state), bulk })
+        let tokens = if role == StreamRole::Compute { state.blueprint.capacity } else { 0 };
+        let sorting = state.blueprint.model.sorting_room(device.as_ref(), tokens)?;
+        Ok(Self { stream: device.stream(role)?, state: Arc::clone(state), bulk, sorting })
     }
 
     /// A span as short rows, so that no width overflows and the work spreads over threads.
@@ -103,8 +110,15 @@ impl StreamRunner {
         let (config, dtype) = (model.config(), model.dtype());
         let micro = &step.micros[pass.micro];
         let activation = |span| -> Result<_> {
-            Ok(state.region(span)?.matrix(micro.tokens(), config.hidden, dtype))
+            Ok(batch::activation(state.region(span)?, config, dtype, micro.tokens()))
         };
+        let copy = |stream: &mut dyn Stream, to, from| {
+            let whole = |span| -> Result<_> {
+                Ok(state.region(span)?.matrix(micro.tokens(), config.activation_width(), dtype))
+            };
+            stream.run(Op::Copy { out: whole(to)?, x: whole(from)? })
+        };
+        let host = self.sorting.as_ref();
         let batch = micro.view(state.region(&pass.batch)?, config.head_dim);
         let shares = shares(state, pass)?;
         let (losses, target_weight) = match &pass.work {
@@ -115,7 +129,10 @@ impl StreamRunner {
             Work::Score { losses, .. } => (Some(state.region(losses)?), 0.0),
             _ => (None, 0.0),
         };
-        let run = |stream: &mut dyn Stream, share: &Share, direction: Direction, x| {
+        let run = |stream: &mut dyn Stream,
+                   share: &Share,
+                   direction: Direction,
+                   (x, carry): (Matrix, Carry)| {
             let Share { unit, frozen, trained, gradients, .. } = *share;
             let random_key = (step.purpose == Purpose::Training)
                 .then(|| random::bits(state.settings.seed, step.index));
@@ -128,6 +145,8 @@ impl StreamRunner {
                 trained,
                 gradients,
                 losses,
+                carry,
+                host,
                 batch,
                 micro,
                 target_weight,
@@ -153,14 +172,14 @@ impl StreamRunner {
         };
         match &pass.work {
             Work::Forward { input, output } | Work::Hold { input, output } => {
-                stream.run(Op::Copy { out: activation(output)?, x: activation(input)? })?;
+                copy(stream, output, input)?;
                 forward(stream, activation(output)?)
             }
             Work::Recompute { input } | Work::Score { input, .. } => {
                 forward(stream, activation(input)?)
             }
             Work::Backward { seed, output, .. } => {
-                stream.run(Op::Copy { out: activation(output)?, x: activation(seed)? })?;
+                copy(stream, output, seed)?;
                 backward(stream, activation(output)?)
             }
             Work::Fused { input, output, .. } => {

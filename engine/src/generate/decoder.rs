@@ -7,7 +7,7 @@ use rpipe_devices::{
 };
 
 use super::homes::{Budgets, Homes, Places};
-use crate::batch::{BatchView, MicroBatch};
+use crate::batch::{self, BatchView, Carry, MicroBatch};
 use crate::model::EMBEDDING;
 use crate::source::Piece;
 use crate::unit::{Decoding, Goal, Ops, Room};
@@ -24,6 +24,7 @@ pub struct Decoder {
     buffers: Buffers,
     /// The host's side of `x`, `angles`, `bounds` and `logits`.
     host: [HostBuffer; 4],
+    sorting: Option<HostBuffer>,
     /// A row of `head_dim` for each position.
     angles: Vec<f32>,
     /// The tokens read so far, and the most that there is room for.
@@ -58,7 +59,7 @@ impl Buffers {
             .fold([0; 2], |most, [saved, _, scratch]| [most[0].max(saved), most[1].max(scratch)]);
         let widths = model.units.iter().map(|unit| unit.cache_width());
         Self {
-            x: carver.region(chunk * config.hidden * dtype.size()),
+            x: carver.region(chunk * config.activation_width() * dtype.size()),
             angles: carver.region(chunk * config.head_dim * size_of::<f32>()),
             bounds: carver.region(chunk * size_of::<[u32; 2]>()),
             logits: carver.region(config.vocabulary * size_of::<f32>()),
@@ -100,6 +101,7 @@ impl Decoder {
         let mut stream = device.stream(StreamRole::Compute)?;
         Ok(Self {
             angles: tuned.model.config().rope.angles(capacity),
+            sorting: tuned.model.sorting_room(device.as_ref(), CHUNK)?,
             homes: Homes::fill(tuned, &places, device.as_ref(), carver, stream.as_mut())?,
             host: copied.map(|bytes| arena.take(bytes)),
             notice: places.notice(),
@@ -130,12 +132,12 @@ impl Decoder {
         }
         let chunks = ids.len().div_ceil(CHUNK);
         for (number, chunk) in (1..).zip(ids.chunks(CHUNK)) {
-            let (x, batch) = self.embed(chunk)?;
+            let ((x, carry), batch) = self.embed(chunk)?;
             self.length += chunk.len();
             let head = self.buffers.caches.len() - 1;
-            (0..head).try_for_each(|unit| self.run(unit, x, batch))?;
+            (0..head).try_for_each(|unit| self.run(unit, (x, carry), batch))?;
             if number == chunks {
-                self.run(head, x.row_range(x.rows() - 1..x.rows()), batch)?;
+                self.run(head, (x.row_range(x.rows() - 1..x.rows()), carry), batch)?;
                 self.stream.download(&self.host[3], 0, self.buffers.logits)?;
             }
             self.stream.record()?.synchronize()?;
@@ -144,14 +146,13 @@ impl Decoder {
     }
 
     /// Uploads the embeddings and the positions of the next tokens.
-    fn embed(&mut self, ids: &[u32]) -> Result<(Matrix, BatchView)> {
+    fn embed(&mut self, ids: &[u32]) -> Result<((Matrix, Carry), BatchView)> {
         let Self { homes: Homes { tuned, .. }, buffers, host: [x, angles, bounds, _], .. } = self;
-        let (config, dtype) = (tuned.model.config(), tuned.model.dtype());
+        let model = Arc::clone(&tuned.model);
+        let (config, dtype) = (model.config(), model.dtype());
         let (hidden, head_dim, tokens) = (config.hidden, config.head_dim, ids.len());
-        let rows = ids.iter().enumerate().map(|(row, &id)| Piece {
-            name: EMBEDDING,
-            elements: id as usize * hidden..(id as usize + 1) * hidden,
-            at: row * hidden,
+        let rows = ids.iter().enumerate().map(|(row, &id)| {
+            Piece::of(EMBEDDING, id as usize * hidden..(id as usize + 1) * hidden, row * hidden)
         });
         x.write(|out| tuned.read(&rows.collect::<Vec<_>>(), out, dtype))?;
         self.stream.upload(buffers.x.slice(0..tokens * hidden * dtype.size()), x, 0)?;
@@ -170,10 +171,10 @@ impl Decoder {
             target_rows: no_targets,
             labels: no_targets,
         };
-        Ok((buffers.x.matrix(tokens, hidden, dtype), batch))
+        Ok((batch::activation(buffers.x, config, dtype, tokens), batch))
     }
 
-    fn run(&mut self, unit: usize, x: Matrix, batch: BatchView) -> Result<()> {
+    fn run(&mut self, unit: usize, (x, carry): (Matrix, Carry), batch: BatchView) -> Result<()> {
         let [frozen, trained] = self.homes.fetch(self.stream.as_mut(), unit)?;
         let (model, buffers) = (&self.homes.tuned.model, &self.buffers);
         let mut ops = Ops {
@@ -185,6 +186,8 @@ impl Decoder {
             trained,
             gradients: None,
             losses: None,
+            carry,
+            host: self.sorting.as_ref(),
             batch,
             micro: &MicroBatch::default(),
             target_weight: 0.0,

@@ -1,5 +1,7 @@
 //! Where each unit's weights wait for their turn: on the device, in RAM, or in their own files.
 
+use std::ops::Range;
+
 use rpipe_devices::{ALIGN, Carver, Device, Event, HostArena, HostBuffer, Region, Stream};
 use rpipe_schedules::Kind;
 
@@ -147,7 +149,11 @@ impl Homes {
                 }
                 Tier::Host => {
                     let buffer = pinned(bytes)?;
-                    buffer.write(|out| read(&mut this.tuned, unit, 0, out))?;
+                    for (kind, elements, bytes) in pieces(&this.tuned.model, unit) {
+                        buffer.write(|out| {
+                            this.tuned.read_buffer(kind, unit, elements, &mut out[bytes])
+                        })?;
+                    }
                     Home::Host(buffer)
                 }
                 Tier::Files => Home::Files,
@@ -173,12 +179,12 @@ impl Homes {
 
     /// From the files to `region`, each piece read while the one before is on its way.
     fn send(&mut self, stream: &mut dyn Stream, unit: usize, region: Region) -> Result<()> {
-        for start in (0..region.bytes()).step_by(PIECE) {
-            let piece = region.slice(start..region.bytes().min(start + PIECE));
+        for (kind, elements, bytes) in pieces(&self.tuned.model, unit) {
+            let piece = region.slice(bytes);
             self.staging.rotate_left(1);
             let (buffer, sent) = &mut self.staging[0];
             sent.take().map(|event| event.synchronize()).transpose()?;
-            buffer.write(|out| read(&mut self.tuned, unit, start, &mut out[..piece.bytes()]))?;
+            buffer.write(|out| self.tuned.read_buffer(kind, unit, elements, out))?;
             stream.upload(piece, buffer, 0)?;
             *sent = Some(stream.record()?);
         }
@@ -186,16 +192,17 @@ impl Homes {
     }
 }
 
-/// Fills `out` with a unit's two [`parts`], from byte `start` on. Nothing reads their padding.
-fn read(tuned: &mut Tuned, unit: usize, start: usize, out: &mut [u8]) -> Result<()> {
-    let dtype = tuned.model.dtype();
-    let (wanted, mut first) = (start / dtype.size()..(start + out.len()) / dtype.size(), 0);
-    for (kind, bytes) in parts(&tuned.model, unit) {
-        let tensors = tuned.model.tensors(kind, unit).clone();
-        let elements = wanted.start.saturating_sub(first)..wanted.end.saturating_sub(first);
-        let pieces = tensors.pieces(elements, first.saturating_sub(wanted.start));
-        tuned.read(&pieces.collect::<Vec<_>>(), out, dtype)?;
-        first += bytes / dtype.size();
+/// A unit's two [`parts`] in pieces: the elements of each, and its bytes among the unit's.
+fn pieces(model: &Model, unit: usize) -> Vec<(Kind, Range<usize>, Range<usize>)> {
+    let (dtype, mut pieces, mut first) = (model.dtype(), Vec::new(), 0);
+    for (kind, bytes) in parts(model, unit) {
+        let (tensors, step) = (model.tensors(kind, unit), PIECE / dtype.size());
+        for start in (0..tensors.elements).step_by(step) {
+            let end = tensors.elements.min(start + step);
+            let [from, to] = [start, end].map(|at| first + tensors.bytes_in(0..at, dtype));
+            pieces.push((kind, start..end, from..to));
+        }
+        first += bytes;
     }
-    Ok(())
+    pieces
 }

@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use rpipe_devices::Write::{Add, Set};
-use rpipe_devices::{DType, Matrix, Op, Precision, Region, Turn};
+use rpipe_devices::{DType, Matrix, Op, Region, Turn};
 
+use super::Build;
 use super::linear::{Linear, LinearBuffers, Modules};
 use super::norm::Norm;
+use crate::tensors::Place;
 use crate::unit::{Below, Decoding, Flops, Goal, Ops, Room, Unit, UnitWeights};
-use crate::{Method, ModelConfig, Result};
+use crate::{ModelConfig, Result};
 
 pub(super) struct Attention {
     weights: UnitWeights,
@@ -16,6 +18,8 @@ pub(super) struct Attention {
     qkv: Linear,
     /// The norms of each query and key head, with the columns that they apply to.
     head_norms: Vec<(Norm, Range<usize>)>,
+    /// A score for each head, beside those of the keys.
+    sinks: Option<Place>,
     output: Linear,
     /// The columns of the queries, the keys and the values.
     columns: [Range<usize>; 3],
@@ -44,14 +48,8 @@ struct Buffers {
 }
 
 impl Attention {
-    pub fn new(
-        config: &ModelConfig,
-        method: &Method,
-        precision: Precision,
-        layer: &str,
-        window: Option<usize>,
-        below: Below,
-    ) -> Self {
+    pub fn new(build: &Build, layer: &str, window: Option<usize>, below: Below) -> Self {
+        let Build { config, method, .. } = *build;
         let ModelConfig { hidden, head_dim, qkv_bias, output_bias, .. } = *config;
         let (wide, narrow) = (config.heads * head_dim, config.kv_heads * head_dim);
         let columns = [0..wide, wide..wide + narrow, wide + narrow..wide + 2 * narrow];
@@ -63,12 +61,15 @@ impl Attention {
             .map(|(name, cols)| (Norm::new(&mut weights, config, &named(name), head_dim), cols))
             .collect();
         let norm = Norm::new(&mut weights, config, &format!("{layer}.input_layernorm"), hidden);
+        let sinks = config
+            .sinks
+            .then(|| weights.base().vectors([(named("sinks").into(), config.heads)], None));
         let modules = [
-            Modules { outputs: &qkv, inputs: hidden, has_bias: qkv_bias },
-            Modules { outputs: &[(named("o_proj"), hidden)], inputs: wide, has_bias: output_bias },
+            Modules::named(build, &qkv, hidden, qkv_bias),
+            Modules::named(build, &[(named("o_proj"), hidden)], wide, output_bias),
         ];
-        let [qkv, output] = Linear::all(&mut weights, method, precision, modules);
-        Self { weights, norm, qkv, head_norms, output, columns, head_dim, window, below }
+        let [qkv, output] = Linear::array(&mut weights, build, modules);
+        Self { weights, norm, qkv, head_norms, sinks, output, columns, head_dim, window, below }
     }
 
     /// Whether anything reads the gradient of `output`'s input, and of `qkv`'s.
@@ -112,6 +113,12 @@ impl Attention {
             norm.forward(ops, b.rotated.col_range(cols.clone()), b.qkv.col_range(cols.clone()))?;
         }
         ops.run(Op::Rope { x: b.rotated, angles: ops.batch.angles, turn: Turn::Forward })
+    }
+
+    fn attend(&self, ops: &mut Ops, operands: rpipe_devices::Attention) -> Result<()> {
+        let rpipe_devices::Attention { out, lse, .. } = operands;
+        ops.run(Op::Attention(operands))?;
+        self.sinks.map_or(Ok(()), |sinks| ops.run(Op::Sink { out, lse, sinks: ops.weight(sinks) }))
     }
 
     /// Queries and keys from `rotated`, and values from `qkv`.
@@ -160,7 +167,7 @@ impl Unit for Attention {
         }
         self.project(ops, &b, x)?;
         if !ops.has_memo {
-            ops.run(Op::Attention(self.operands(ops, &b)))?;
+            self.attend(ops, self.operands(ops, &b))?;
         }
         match ops.goal {
             Goal::Saved => self.output.save(ops, b.second, b.attended),
@@ -170,7 +177,13 @@ impl Unit for Attention {
 
     fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()> {
         let (b, [attended, input]) = (self.buffers(room), self.wanted());
-        self.output.backward(ops, b.second, attended.then_some(b.d_attended), dx, b.attended)?;
+        self.output.backward(
+            ops,
+            b.second,
+            attended.then_some((b.d_attended, Set)),
+            dx,
+            b.attended,
+        )?;
         if !attended {
             return Ok(());
         }
@@ -183,6 +196,16 @@ impl Unit for Attention {
             dv,
             delta: b.delta,
         })?;
+        if let Some(place) = self.sinks.filter(|sinks| sinks.trained) {
+            let (d_sinks, sinks) = (ops.gradient(place)?, ops.weight(place));
+            ops.run(Op::SinkBackward {
+                d_sinks,
+                d_out: b.d_attended,
+                out: b.attended,
+                lse: b.lse,
+                sinks,
+            })?;
+        }
         ops.run(Op::Rope { x: b.d_rotated, angles: ops.batch.angles, turn: Turn::Back })?;
         for (norm, cols) in &self.head_norms {
             let [dx, dy, x] = [b.d_qkv, b.d_rotated, b.qkv].map(|m| m.col_range(cols.clone()));
@@ -191,7 +214,7 @@ impl Unit for Attention {
         if self.qkv.is_trained() {
             self.norm.forward(ops, b.normed, b.input)?;
         }
-        self.qkv.backward(ops, b.first, input.then_some(b.d_normed), b.d_qkv, b.normed)?;
+        self.qkv.backward(ops, b.first, input.then_some((b.d_normed, Set)), b.d_qkv, b.normed)?;
         if input { self.norm.backward(ops, b.norm, dx, Add, b.d_normed, b.input) } else { Ok(()) }
     }
 
@@ -207,7 +230,7 @@ impl Unit for Attention {
         for (all, new) in [(k, newest.k), (v, newest.v)] {
             ops.run(Op::Copy { out: all.row_range(all.rows() - new.rows()..all.rows()), x: new })?;
         }
-        ops.run(Op::Attention(rpipe_devices::Attention { k, v, ..newest }))?;
+        self.attend(ops, rpipe_devices::Attention { k, v, ..newest })?;
         self.output.forward(ops, b.second, x, Add, b.attended)
     }
 }

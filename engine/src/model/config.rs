@@ -6,16 +6,18 @@ use safetensors::Dtype;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use super::mixture::Mixture;
+use super::quantization::Published;
 use super::rope::Rope;
 use crate::error::read_json;
 use crate::{Error, Result};
 
-const SUPPORTED: &str = "use a Llama, Mistral, Qwen2 or Qwen3 model (model_type llama, mistral, \
-                         qwen2 or qwen3)";
+const SUPPORTED: &str = "use a Llama, Mistral, Mixtral, Qwen2, Qwen3 or gpt-oss model (model_type \
+                         llama, mistral, mixtral, qwen2, qwen3, qwen3_moe or gpt_oss)";
 
 const FILE: &str = "config.json";
 
-/// The architecture of a dense decoder.
+/// The architecture of a decoder.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
     /// Its `model_type`.
@@ -38,6 +40,11 @@ pub struct ModelConfig {
     pub(crate) qkv_bias: bool,
     pub(crate) output_bias: bool,
     pub(crate) mlp_bias: bool,
+    pub(crate) sinks: bool,
+    /// Its experts, if any layer has them.
+    pub(crate) mixture: Option<Mixture>,
+    /// How its files are quantised, if they are.
+    pub(crate) published: Option<Published>,
     /// The type that it says its weights have.
     pub(crate) stored_type: Dtype,
 }
@@ -76,7 +83,7 @@ impl<'a> Fields<'a> {
     }
 
     /// Bounded, so that no product of sizes overflows.
-    fn size(self, key: &str) -> Result<Option<usize>> {
+    pub fn size(self, key: &str) -> Result<Option<usize>> {
         match self.get::<usize>(key)? {
             Some(size) if !(1..=1 << 24).contains(&size) => {
                 Err(self.invalid(format!("{key} cannot be {size}")))
@@ -94,16 +101,28 @@ impl<'a> Fields<'a> {
         read(self, key)?.ok_or_else(|| self.invalid(format!("{key} is missing")))
     }
 
-    fn flag(self, key: &str) -> Result<bool> {
+    pub fn flag(self, key: &str) -> Result<bool> {
         Ok(self.get(key)?.unwrap_or(false))
     }
 }
 
 impl ModelConfig {
-    /// Its first layer, and a head with a small vocabulary.
+    /// The columns of the hidden state, and of the two matrices of a [`crate::batch::Carry`].
+    pub(crate) fn activation_widths(&self) -> [usize; 3] {
+        let experts = self.mixture.as_ref().map_or(0, |mixture| mixture.experts);
+        [self.hidden, self.hidden * experts.min(1), experts]
+    }
+
+    /// The values of a token that pass from one unit to the next.
+    pub(crate) fn activation_width(&self) -> usize {
+        self.activation_widths().iter().sum()
+    }
+
+    /// Its first layer, and a head with a small vocabulary. One MLP stands for a token's experts.
     pub(crate) fn one_layer(&self) -> Self {
         let (windows, vocabulary) = (self.windows[..1].to_vec(), self.vocabulary.min(4096));
-        Self { windows, vocabulary, ..self.clone() }
+        let inner = self.mixture.as_ref().map_or(self.inner, |it| it.choice.count * it.inner);
+        Self { windows, vocabulary, inner, mixture: None, ..self.clone() }
     }
 
     /// About half as wide, unless it is so narrow that its products would then run slower.
@@ -132,7 +151,8 @@ impl ModelConfig {
         let family: String = fields.required("model_type", Fields::get)?;
         let (default_kv_heads, default_context) = match family.as_str() {
             "llama" => (None, 2048),
-            "mistral" => (Some(8), 131_072),
+            "mistral" | "mixtral" | "gpt_oss" => (Some(8), 131_072),
+            "qwen3_moe" => (Some(4), 32_768),
             "qwen2" | "qwen3" => (Some(32), 32_768),
             _ => {
                 return Err(
@@ -141,11 +161,21 @@ impl ModelConfig {
             }
         };
         refuse_other_maths(fields)?;
+        if family == "gpt_oss"
+            && json["rope_scaling"].is_null()
+            && json["rope_parameters"].is_null()
+        {
+            return Err(fields.invalid("rope_parameters is missing"));
+        }
 
         let hidden = fields.required("hidden_size", Fields::size)?;
         let heads = fields.required("num_attention_heads", Fields::size)?;
         let kv_heads = fields.size_or("num_key_value_heads", default_kv_heads)?.unwrap_or(heads);
-        let default_head_dim = if family == "qwen3" { 128 } else { hidden / heads };
+        let default_head_dim = match &*family {
+            "qwen3" => 128,
+            "gpt_oss" => 64,
+            _ => hidden / heads,
+        };
         let head_dim = fields.size("head_dim")?.unwrap_or(default_head_dim);
         if !heads.is_multiple_of(kv_heads) {
             return Err(fields.invalid(format!("{heads} heads cannot share {kv_heads} key heads")));
@@ -154,8 +184,17 @@ impl ModelConfig {
             return Err(fields.invalid(format!("{heads} heads cannot be of size {head_dim}")));
         }
         let context = fields.size("max_position_embeddings")?.unwrap_or(default_context);
-        let attention_bias =
-            matches!(&*family, "llama" | "qwen3") && fields.flag("attention_bias")?;
+        let attention_bias = match &*family {
+            "llama" | "qwen3" | "qwen3_moe" => fields.flag("attention_bias")?,
+            "gpt_oss" => fields.get("attention_bias")?.unwrap_or(true),
+            _ => false,
+        };
+        let (epsilon, theta) = match &*family {
+            "mixtral" => (1e-5, 1e6),
+            "gpt_oss" => (1e-5, 150_000.0),
+            _ => (1e-6, 10_000.0),
+        };
+        let windows = windows(fields, &family)?;
         Ok(Self {
             vocabulary: fields.required("vocab_size", Fields::size)?,
             context,
@@ -164,16 +203,19 @@ impl ModelConfig {
             heads,
             kv_heads,
             head_dim,
-            windows: windows(fields, &family)?,
-            epsilon: fields.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            rope: Rope::parse(fields, head_dim, context)?,
+            mixture: Mixture::parse(fields, &family, windows.len())?,
+            published: Published::parse(fields)?,
+            sinks: family == "gpt_oss",
+            windows,
+            epsilon: fields.positive("rms_norm_eps")?.unwrap_or(epsilon) as f32,
+            rope: Rope::parse(fields, head_dim, context, theta)?,
             stored_type: match json["dtype"].as_str().or(json["torch_dtype"].as_str()) {
                 Some("bfloat16") => Dtype::BF16,
                 Some("float16") => Dtype::F16,
                 _ => Dtype::F32,
             },
             tied_head: fields.flag("tie_word_embeddings")?,
-            qk_norm: family == "qwen3",
+            qk_norm: family.starts_with("qwen3"),
             qkv_bias: attention_bias || family == "qwen2",
             output_bias: attention_bias,
             mlp_bias: family == "llama" && fields.flag("mlp_bias")?,
@@ -183,35 +225,36 @@ impl ModelConfig {
 }
 
 fn refuse_other_maths(fields: Fields) -> Result<()> {
-    let quantization = &fields.json["quantization_config"];
-    if !quantization.is_null() {
-        let method = quantization["quant_method"].as_str().unwrap_or("quantization_config");
-        let help = "use the model's f32, f16 or bf16 checkpoint";
-        return Err(fields.refuse(format!("quantised weights ({method}) are not supported"), help));
-    }
     if let Some(other) = fields.get::<String>("hidden_act")?.filter(|n| n != "silu" && n != "swish")
     {
         return Err(fields.refuse(format!("hidden_act {other:?} is not supported"), SUPPORTED));
     }
-    if fields.get::<f64>("attention_dropout")?.is_some_and(|share| share != 0.0) {
-        let help = "set it to 0 in a local copy of the model";
-        return Err(fields.refuse("attention_dropout is not supported", help));
+    for key in ["attention_dropout", "router_jitter_noise"] {
+        if fields.get::<f64>(key)?.is_some_and(|share| share != 0.0) {
+            let help = "set it to 0 in a local copy of the model";
+            return Err(fields.refuse(format!("{key} is not supported"), help));
+        }
     }
     Ok(())
 }
 
 fn windows(fields: Fields, family: &str) -> Result<Vec<Option<usize>>> {
     let layers = fields.required("num_hidden_layers", Fields::size)?;
-    let first_sliding = match family {
-        "mistral" => 0,
+    // The default window, the first layer that has it, and how far apart such layers are.
+    let (window, first, period) = match family {
+        "mistral" => (Some(4096), 0, 1),
+        "mixtral" => (None, 0, 1),
+        "gpt_oss" => (Some(128), 0, 2),
+        "qwen3_moe" if fields.flag("use_sliding_window")? => (Some(4096), 0, 1),
         "qwen2" | "qwen3" if fields.flag("use_sliding_window")? => {
-            fields.get("max_window_layers")?.unwrap_or(28)
+            (Some(4096), fields.get("max_window_layers")?.unwrap_or(28), 1)
         }
         _ => return Ok(vec![None; layers]),
     };
-    let window = fields.size_or("sliding_window", Some(4096))?;
+    let window = fields.size_or("sliding_window", window)?;
     let Some(types) = fields.get::<Vec<String>>("layer_types")? else {
-        return Ok((0..layers).map(|layer| window.filter(|_| layer >= first_sliding)).collect());
+        let slides = |layer: usize| layer >= first && layer.is_multiple_of(period);
+        return Ok((0..layers).map(|layer| window.filter(|_| slides(layer))).collect());
     };
     if types.len() != layers {
         return Err(fields.invalid(format!("{} layer_types for {layers} layers", types.len())));

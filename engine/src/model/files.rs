@@ -43,8 +43,7 @@ impl Model {
     }
 
     fn check_base(&self, checkpoint: &Checkpoint) -> Result<()> {
-        let shape = vec![self.config.vocabulary, self.config.hidden];
-        let embedding = Tensor { name: EMBEDDING.into(), shape, elements: 0..0 };
+        let embedding = Tensor::alone(EMBEDDING, vec![self.config.vocabulary, self.config.hidden]);
         // A tied head is the embedding, unless the checkpoint stores it all the same.
         let has_head = !self.config.tied_head || checkpoint.holds(HEAD);
         let own = self.frozen().chain(self.trained()).filter(|tensor| match &*tensor.name {
@@ -55,7 +54,10 @@ impl Model {
         // Older Llama checkpoints store the RoPE frequencies, which follow from the config.
         let spare = |name: &str| name.ends_with("rotary_emb.inv_freq");
         let help = "check that config.json belongs to these weights, and that no shard is missing";
-        checkpoint.check(own.chain([&embedding]), spare, help)
+        checkpoint.check(own.chain([&embedding]), spare, help)?;
+        let Some(packing) = self.packing().filter(|_| !self.quantizes()) else { return Ok(()) };
+        let mut packed = self.units.iter().flat_map(|unit| unit.weights().frozen.packed());
+        packed.try_for_each(|tensor| checkpoint.check_packed(tensor, packing))
     }
 
     /// Refuses a checkpoint's weights unless they are just those that are trained.

@@ -1,14 +1,16 @@
 //! Projections of one input, run as one product, and their low-rank adapters.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rpipe_devices::Write::{Add, Set};
-use rpipe_devices::{Matrix, Op, Precision, Region, Write, random};
+use rpipe_devices::{Matrix, Op, Region, Write, random};
 
+use super::Build;
 use super::projection::Projection;
-use crate::tensors::Place;
-use crate::unit::{Flops, Ops, Room, UnitWeights};
-use crate::{Method, Result, lora};
+use crate::tensors::{Form, Name, Place};
+use crate::unit::{Adapted, Flops, Ops, Room, UnitWeights};
+use crate::{Result, lora};
 
 pub(super) struct Linear {
     /// Every projection's weight, stacked.
@@ -39,84 +41,147 @@ pub(super) struct LinearBuffers {
     /// `[tokens, inputs]`, with dropout.
     spare: Matrix,
     factors: Region,
+    /// Which of the micro-batch's tokens has the first row, for dropout.
+    first_token: usize,
+}
+
+impl LinearBuffers {
+    /// Some of its rows, of which the first is that token's.
+    pub fn part(self, rows: Range<usize>, first_token: usize) -> Self {
+        let [low, d_low, spare] =
+            [self.low, self.d_low, self.spare].map(|it| it.row_range(rows.clone()));
+        Self { low, d_low, spare, first_token, ..self }
+    }
 }
 
 /// Some projections of one input.
-pub(super) struct Modules<'a> {
-    /// Each one's name, and its number of outputs.
-    pub outputs: &'a [(String, usize)],
+pub(super) struct Modules {
+    /// Each with its number of outputs.
+    pub weights: Vec<(Name, usize)>,
+    pub biases: Vec<(Name, usize)>,
+    pub targets: Vec<Target>,
     pub inputs: usize,
-    pub has_bias: bool,
+    pub form: Form,
+    /// Whether files have the one weight as `[inputs, outputs]`.
+    pub is_transposed: bool,
 }
 
-impl Modules<'_> {
-    fn tensors(&self, kind: &str) -> impl Iterator<Item = (String, usize)> {
-        self.outputs.iter().map(move |(name, size)| (format!("{name}.{kind}"), *size))
+/// What can take an adapter.
+pub(super) struct Target {
+    pub module: String,
+    pub outputs: Range<usize>,
+    /// If it has one, its rank, its A and its B.
+    pub adapter: Option<(usize, [Name; 2])>,
+}
+
+impl Modules {
+    /// Linear modules, each with its number of outputs.
+    pub fn named(
+        build: &Build,
+        outputs: &[(String, usize)],
+        inputs: usize,
+        has_bias: bool,
+    ) -> Self {
+        let tensors =
+            |kind| outputs.iter().map(move |(name, size)| (format!("{name}.{kind}").into(), *size));
+        let targets = outputs.iter().scan(0, |end, (module, size)| {
+            *end += size;
+            let lora = build.method.lora().filter(|lora| lora.targets.include(module));
+            let adapter = lora.map(|lora| (lora.rank, lora::tensor_names(module).map(Name::from)));
+            Some(Target { module: module.clone(), outputs: *end - size..*end, adapter })
+        });
+        Self {
+            weights: tensors("weight").collect(),
+            biases: tensors("bias").filter(|_| has_bias).collect(),
+            targets: targets.collect(),
+            inputs,
+            form: build.form(outputs.iter().map(|(name, _)| name)),
+            is_transposed: false,
+        }
     }
 }
 
 impl Linear {
     /// All of a unit's, after its norms: whatever has 16 bits must come before what is packed.
-    pub fn all<const N: usize>(
+    pub fn all(weights: &mut UnitWeights, build: &Build, mut all: Vec<Modules>) -> Vec<Self> {
+        let mut bias = |it: &mut Modules| {
+            (!it.biases.is_empty()).then(|| weights.base().vectors(it.biases.drain(..), None))
+        };
+        let biases = Vec::from_iter(all.iter_mut().map(&mut bias));
+        let mut order = Vec::from_iter(all.into_iter().zip(biases).enumerate());
+        order.sort_by_key(|(_, (modules, _))| modules.form != Form::Plain);
+        let made = order
+            .into_iter()
+            .map(|(at, (modules, bias))| (at, Self::new(weights, build, modules, bias)));
+        BTreeMap::from_iter(made).into_values().collect()
+    }
+
+    /// The same, of a known number.
+    pub fn array<const N: usize>(
         weights: &mut UnitWeights,
-        method: &Method,
-        precision: Precision,
+        build: &Build,
         all: [Modules; N],
     ) -> [Self; N] {
-        let biased =
-            all.map(|it| (it.has_bias.then(|| weights.base().row(it.tensors("bias"))), it));
-        biased.map(|(bias, modules)| Self::new(weights, method, precision, &modules, bias))
+        let mut all = Self::all(weights, build, all.into()).into_iter();
+        std::array::from_fn(|_| all.next().expect("one is made of each"))
     }
 
     fn new(
         weights: &mut UnitWeights,
-        method: &Method,
-        precision: Precision,
-        modules: &Modules,
+        build: &Build,
+        modules: Modules,
         bias: Option<Place>,
     ) -> Self {
-        let (mut adapters, mut downs, mut end) = (Vec::new(), Vec::new(), 0);
-        for (module, size) in modules.outputs {
-            end += size;
-            if let Some(lora) = method.lora().filter(|lora| lora.targets.include(module)) {
-                let [a, b] = lora::tensor_names(module);
-                let ranks = downs.len() * lora.rank..(downs.len() + 1) * lora.rank;
-                let up = weights.trained.stack([(b, *size)], lora.rank);
-                adapters.push(LowRank {
-                    up,
-                    outputs: end - size..end,
-                    ranks,
-                    module: module.clone(),
-                });
-                downs.push((a, lora.rank));
+        let Modules { weights: bases, targets, inputs, form, is_transposed, .. } = modules;
+        let (mut adapters, mut downs) = (Vec::<LowRank>::new(), Vec::new());
+        let first_b = weights.trained.list.len();
+        for Target { module, outputs, adapter } in targets {
+            if !weights.modules.contains(&module) {
+                weights.modules.push(module.clone());
+            }
+            if let Some((rank, [a, b])) = adapter {
+                let first = adapters.last().map_or(0, |before| before.ranks.end);
+                let up = weights.trained.stack([(b, outputs.len())], rank);
+                adapters.push(LowRank { up, outputs, ranks: first..first + rank, module });
+                downs.push((a, rank));
             }
         }
+        let mut row = 0;
+        for (base, (_, size)) in (weights.frozen.list.len()..).zip(&bases) {
+            if let Some(at) = adapters.iter().position(|adapter| adapter.outputs.contains(&row)) {
+                let (b, first_row) = (first_b + at, row - adapters[at].outputs.start);
+                weights.adapted.push(Adapted {
+                    base,
+                    a: b + adapters.len(),
+                    b,
+                    first_row,
+                    is_transposed,
+                });
+            }
+            row += size;
+        }
+        let lora = build.method.lora();
         Self {
-            down: method
-                .lora()
-                .map_or(Place::default(), |_| weights.trained.stack(downs, modules.inputs)),
-            weight: Projection(match precision {
-                Precision::Fp8 => weights.base().pack(modules.tensors("weight"), modules.inputs),
-                _ => weights.base().stack(modules.tensors("weight"), modules.inputs),
-            }),
+            down: lora.map_or(Place::default(), |_| weights.trained.stack(downs, inputs)),
+            weight: Projection::new(weights.base(), bases, inputs, form, is_transposed),
             bias,
             adapters,
-            scale: method.lora().map_or(0.0, |lora| lora.alpha / lora.rank as f64) as f32,
-            dropout: method.lora().map_or(0.0, |lora| lora.dropout) as f32,
+            scale: lora.map_or(0.0, |lora| lora.alpha / lora.rank as f64) as f32,
+            dropout: lora.map_or(0.0, |lora| lora.dropout) as f32,
         }
     }
 
     pub fn inputs(&self) -> usize {
-        self.weight.0.cols
+        self.weight.shape().1
     }
 
     pub fn outputs(&self) -> usize {
-        self.weight.0.rows
+        self.weight.shape().0
     }
 
     /// Whether any of its weights has a gradient, for which the backward pass reads the input.
     pub fn is_trained(&self) -> bool {
-        self.weight.0.trained || self.is_adapted()
+        self.weight.place.trained || self.is_adapted()
     }
 
     pub fn is_adapted(&self) -> bool {
@@ -125,11 +190,11 @@ impl Linear {
 
     /// For one token. Only [`Linear::save`] is no part of the output's.
     pub fn flops(&self, with_dx: bool, fast: f64) -> Flops {
-        let (weight, down) = (fast * self.weight.0.flops(), self.down.flops());
+        let (weight, down) = (fast * self.weight.place.flops(), self.down.flops());
         let ups: f64 = self.adapters.iter().map(|adapter| adapter.up.flops()).sum();
-        let own = match self.weight.0 {
+        let own = match self.weight.place {
             Place { trained: false, .. } => 0.0,
-            place if place.is_packed() => weight,
+            Place { form: Form::Factor, .. } => weight,
             place => place.flops(),
         };
         let dx = if with_dx { weight + down } else { 0.0 };
@@ -139,7 +204,8 @@ impl Linear {
 
     /// A unit's projections run one after another, so they share the room for their factors.
     pub fn buffers<const N: usize>(all: [&Self; N], room: &mut Room) -> [LinearBuffers; N] {
-        let bytes = all.iter().map(|linear| linear.weight.scratch_bytes(room.tokens)).max();
+        let bytes =
+            all.iter().map(|linear| linear.weight.scratch_bytes(room.tokens, room.dtype)).max();
         let factors = room.scratch.region(bytes.unwrap_or(0));
         all.map(|linear| {
             let has_masks = linear.is_adapted() && linear.dropout > 0.0;
@@ -148,6 +214,7 @@ impl Linear {
                 d_low: room.scratch(linear.down.rows),
                 spare: room.scratch(if has_masks { linear.inputs() } else { 0 }),
                 factors,
+                first_token: 0,
             }
         })
     }
@@ -188,19 +255,19 @@ impl Linear {
     /// The part of the forward pass that the backward pass reads.
     pub fn save(&self, ops: &mut Ops, b: LinearBuffers, x: Matrix) -> Result<()> {
         for (ranks, masked) in self.inputs_of_a() {
-            let x = self.masked(ops, masked, b.spare, x)?;
+            let x = self.masked(ops, masked, b, x)?;
             let down = ops.weight(self.down).row_range(ranks.clone());
             ops.product(b.low.col_range(ranks), Set, 1.0, x, down.t())?;
         }
         Ok(())
     }
 
-    /// Sets `dx` if that is wanted, and adds to the gradients of what is trained.
+    /// Writes `dx` if that is wanted, and adds to the gradients of what is trained.
     pub fn backward(
         &self,
         ops: &mut Ops,
         b: LinearBuffers,
-        dx: Option<Matrix>,
+        mut dx: Option<(Matrix, Write)>,
         dy: Matrix,
         x: Matrix,
     ) -> Result<()> {
@@ -212,22 +279,21 @@ impl Linear {
         if let Some(bias) = self.bias.filter(|bias| bias.trained) {
             ops.run(Op::SumRows { out: ops.gradient(bias)?, x: dy })?;
         }
-        let mut write = Set;
         for (ranks, masked) in self.inputs_of_a() {
             let d_low = b.d_low.col_range(ranks.clone());
-            let x = self.masked(ops, masked, b.spare, x)?;
+            let x = self.masked(ops, masked, b, x)?;
             ops.product(ops.gradient(self.down)?.row_range(ranks.clone()), Add, 1.0, d_low.t(), x)?;
-            let Some(dx) = dx else { continue };
+            let Some((dx, write)) = &mut dx else { continue };
             let down = ops.weight(self.down).row_range(ranks);
             if let Some(adapter) = masked {
                 ops.product(b.spare, Set, 1.0, d_low, down)?;
-                self.drop_out(ops, adapter, dx, write, b.spare)?;
+                self.drop_out(ops, adapter, b, (*dx, *write), b.spare)?;
             } else {
-                ops.product(dx, write, 1.0, d_low, down)?;
+                ops.product(*dx, *write, 1.0, d_low, down)?;
             }
-            write = Add;
+            *write = Add;
         }
-        self.weight.backward(ops, b.factors, dx.map(|dx| (dx, write)), dy, x)
+        self.weight.backward(ops, b.factors, dx, dy, x)
     }
 
     /// The rows of `down` that share an input, and the adapter whose mask applies to it: all at
@@ -243,23 +309,25 @@ impl Linear {
         &self,
         ops: &mut Ops,
         by: Option<&LowRank>,
-        spare: Matrix,
+        b: LinearBuffers,
         x: Matrix,
     ) -> Result<Matrix> {
         let by = by.filter(|_| ops.random_key.is_some());
-        by.map_or(Ok(x), |adapter| self.drop_out(ops, adapter, spare, Set, x).map(|()| spare))
+        by.map_or(Ok(x), |adapter| {
+            self.drop_out(ops, adapter, b, (b.spare, Set), x).map(|()| b.spare)
+        })
     }
 
     fn drop_out(
         &self,
         ops: &mut Ops,
         adapter: &LowRank,
-        out: Matrix,
-        write: Write,
+        b: LinearBuffers,
+        (out, write): (Matrix, Write),
         x: Matrix,
     ) -> Result<()> {
         let key = random::named(ops.random_key.unwrap_or_default(), &adapter.module);
-        let first_row = ops.micro.first_token as u64;
+        let first_row = (ops.micro.first_token + b.first_token) as u64;
         ops.run(Op::Dropout { out, x, probability: self.dropout, key, first_row, write })
     }
 }

@@ -1,12 +1,15 @@
-//! A layer's second half: `x += down(silu(gate(norm(x))) · up(norm(x)))`.
+//! A layer's second half: `x += down(silu(gate(norm(x))) · up(norm(x)))`, a tile of tokens at a time.
+
+use std::ops::Range;
 
 use rpipe_devices::Write::{Add, Set};
-use rpipe_devices::{Matrix, Op, Precision, Region};
+use rpipe_devices::{Matrix, Op, Region};
 
+use super::Build;
 use super::linear::{Linear, LinearBuffers, Modules};
 use super::norm::Norm;
-use crate::unit::{Below, Flops, Goal, Ops, Room, Unit, UnitWeights};
-use crate::{Method, ModelConfig, Result};
+use crate::unit::{Below, Flops, Goal, Ops, Room, TILE, Unit, UnitWeights, tiles};
+use crate::{ModelConfig, Result};
 
 pub(super) struct Mlp {
     weights: UnitWeights,
@@ -16,13 +19,11 @@ pub(super) struct Mlp {
     below: Below,
 }
 
-/// What is cheap to compute again is scratch, not saved.
+/// Those of one tile. What is cheap to compute again is scratch, not saved.
+#[derive(Clone, Copy)]
 struct Buffers {
-    input: Matrix,
-    /// `[tokens, 2 · inner]`, and its two halves. The backward pass turns it into its gradient.
+    /// `[tokens, 2 · inner]`. The backward pass turns it into its gradient.
     gate_up: Matrix,
-    gate: Matrix,
-    up: Matrix,
     normed: Matrix,
     d_normed: Matrix,
     inner: Matrix,
@@ -32,44 +33,70 @@ struct Buffers {
     norm: Region,
 }
 
+impl Buffers {
+    /// Just as high as these tokens need.
+    fn of(self, tokens: &Range<usize>) -> Self {
+        let rows = || 0..tokens.len();
+        let [gate_up, normed, d_normed, inner, d_inner] =
+            [self.gate_up, self.normed, self.d_normed, self.inner, self.d_inner]
+                .map(|it| it.row_range(rows()));
+        let [first, second] = [self.first, self.second].map(|it| it.part(rows(), tokens.start));
+        Self { gate_up, normed, d_normed, inner, d_inner, first, second, ..self }
+    }
+}
+
+/// The gate and the up, side by side in `gate_up`.
+pub(super) fn halves(gate_up: Matrix) -> [Matrix; 2] {
+    let inner = gate_up.cols() / 2;
+    [0..inner, inner..2 * inner].map(|cols| gate_up.col_range(cols))
+}
+
+/// For one token through both projections. `wanted` is as [`wanted`] gives it, and the backward pass
+/// works `gate_up` out again for the share `again` of the tokens.
+pub(super) fn flops(
+    [gate_up, down]: [&Linear; 2],
+    [inner, input]: [bool; 2],
+    fast: f64,
+    again: f64,
+) -> Flops {
+    let (first, second) = (gate_up.flops(input, fast), down.flops(inner, fast));
+    let (forward, backward) = (first.forward + second.forward, first.backward + second.backward);
+    Flops { forward, backward, ..second }.repeating(first.forward, again)
+}
+
+/// Whether anything reads the gradient of `down`'s input, and of `gate_up`'s.
+pub(super) fn wanted(gate_up: &Linear, below: Below) -> [bool; 2] {
+    let input = below == Below::Trained;
+    [input || gate_up.is_trained(), input]
+}
+
 impl Mlp {
-    pub fn new(
-        config: &ModelConfig,
-        method: &Method,
-        precision: Precision,
-        layer: &str,
-        below: Below,
-    ) -> Self {
-        let ModelConfig { hidden, inner, mlp_bias: has_bias, .. } = *config;
+    pub fn new(build: &Build, layer: &str, below: Below) -> Self {
+        let config @ &ModelConfig { hidden, inner, mlp_bias, .. } = build.config;
         let module = |name, outputs| (format!("{layer}.mlp.{name}"), outputs);
-        let mut weights = UnitWeights::new(method);
+        let mut weights = UnitWeights::new(build.method);
         let norm =
             Norm::new(&mut weights, config, &format!("{layer}.post_attention_layernorm"), hidden);
-        let (gate_up, down) =
-            ([module("gate_proj", inner), module("up_proj", inner)], [module("down_proj", hidden)]);
         let modules = [
-            Modules { outputs: &gate_up, inputs: hidden, has_bias },
-            Modules { outputs: &down, inputs: inner, has_bias },
+            Modules::named(
+                build,
+                &[module("gate_proj", inner), module("up_proj", inner)],
+                hidden,
+                mlp_bias,
+            ),
+            Modules::named(build, &[module("down_proj", hidden)], inner, mlp_bias),
         ];
-        let [gate_up, down] = Linear::all(&mut weights, method, precision, modules);
+        let [gate_up, down] = Linear::array(&mut weights, build, modules);
         Self { weights, norm, gate_up, down, below }
     }
 
-    /// Whether anything reads the gradient of `down`'s input, and of `gate_up`'s.
-    fn wanted(&self) -> [bool; 2] {
-        let input = self.below == Below::Trained;
-        [input || self.gate_up.is_trained(), input]
-    }
-
-    fn buffers(&self, room: &mut Room) -> Buffers {
+    /// The saved input, whole, and the rest.
+    fn buffers(&self, room: &mut Room) -> (Matrix, Buffers) {
         let (hidden, inner) = (self.down.outputs(), self.down.inputs());
-        let gate_up = room.saved(2 * inner);
+        let (input, room) = (room.saved(hidden), &mut room.tile(room.tokens.min(TILE)));
         let [first, second] = Linear::buffers([&self.gate_up, &self.down], room);
-        Buffers {
-            input: room.saved(hidden),
-            gate_up,
-            gate: gate_up.col_range(0..inner),
-            up: gate_up.col_range(inner..2 * inner),
+        let tile = Buffers {
+            gate_up: room.saved(2 * inner),
             normed: room.scratch(hidden),
             d_normed: room.scratch(hidden),
             inner: room.scratch(inner),
@@ -77,7 +104,45 @@ impl Mlp {
             first,
             second,
             norm: room.norm_scratch(1),
+        };
+        (input, tile)
+    }
+
+    /// Turns a tile of `x` into its output, unless the goal is only what is saved.
+    fn forward_tile(&self, ops: &mut Ops, b: Buffers, x: Matrix, goal: Goal) -> Result<()> {
+        let [gate, up] = halves(b.gate_up);
+        self.norm.forward(ops, b.normed, x)?;
+        self.gate_up.forward(ops, b.first, b.gate_up, Set, b.normed)?;
+        if goal != Goal::Saved || self.down.is_adapted() {
+            ops.run(Op::SwiGlu { out: b.inner, gate, up })?;
         }
+        match goal {
+            Goal::Saved => self.down.save(ops, b.second, b.inner),
+            _ => self.down.forward(ops, b.second, x, Add, b.inner),
+        }
+    }
+
+    fn backward_tile(&self, ops: &mut Ops, b: Buffers, dx: Matrix, x: Matrix) -> Result<()> {
+        let ([gate, up], [inner, input]) = (halves(b.gate_up), wanted(&self.gate_up, self.below));
+        if self.down.is_trained() {
+            ops.run(Op::SwiGlu { out: b.inner, gate, up })?;
+        }
+        self.down.backward(ops, b.second, inner.then_some((b.d_inner, Set)), dx, b.inner)?;
+        if !inner {
+            return Ok(());
+        }
+        ops.run(Op::SwiGluBackward { gate, up, dy: b.d_inner })?;
+        if self.gate_up.is_trained() {
+            self.norm.forward(ops, b.normed, x)?;
+        }
+        self.gate_up.backward(
+            ops,
+            b.first,
+            input.then_some((b.d_normed, Set)),
+            b.gate_up,
+            b.normed,
+        )?;
+        if input { self.norm.backward(ops, b.norm, dx, Add, b.d_normed, x) } else { Ok(()) }
     }
 }
 
@@ -86,14 +151,9 @@ impl Unit for Mlp {
         &self.weights
     }
 
-    fn flops(&self, _: f64, fast: f64) -> Flops {
-        let [inner, input] = self.wanted();
-        let (first, second) = (self.gate_up.flops(input, fast), self.down.flops(inner, fast));
-        Flops {
-            forward: first.forward + second.forward,
-            backward: first.backward + second.backward,
-            ..second
-        }
+    fn flops(&self, row_length: f64, fast: f64) -> Flops {
+        let again = 1.0 - TILE as f64 / row_length;
+        flops([&self.gate_up, &self.down], wanted(&self.gate_up, self.below), fast, again)
     }
 
     fn reserve(&self, room: &mut Room) {
@@ -101,35 +161,24 @@ impl Unit for Mlp {
     }
 
     fn forward(&self, ops: &mut Ops, room: &mut Room, x: Matrix) -> Result<()> {
-        let b = self.buffers(room);
-        if ops.goal != Goal::Output {
-            ops.run(Op::Copy { out: b.input, x })?;
+        let ((input, b), goal) = (self.buffers(room), ops.goal);
+        if goal != Goal::Output {
+            ops.run(Op::Copy { out: input, x })?;
         }
-        self.norm.forward(ops, b.normed, x)?;
-        self.gate_up.forward(ops, b.first, b.gate_up, Set, b.normed)?;
-        if ops.goal != Goal::Saved || self.down.is_adapted() {
-            ops.run(Op::SwiGlu { out: b.inner, gate: b.gate, up: b.up })?;
-        }
-        match ops.goal {
-            Goal::Saved => self.down.save(ops, b.second, b.inner),
-            _ => self.down.forward(ops, b.second, x, Add, b.inner),
-        }
+        tiles(x.rows(), TILE)
+            .filter(|tile| goal != Goal::Saved || tile.end == x.rows())
+            .try_for_each(|tile| self.forward_tile(ops, b.of(&tile), x.row_range(tile), goal))
     }
 
     fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()> {
-        let (b, [inner, input]) = (self.buffers(room), self.wanted());
-        if self.down.is_trained() {
-            ops.run(Op::SwiGlu { out: b.inner, gate: b.gate, up: b.up })?;
+        let (input, b) = self.buffers(room);
+        for tile in tiles(dx.rows(), TILE).rev() {
+            let (b, x) = (b.of(&tile), input.row_range(tile.clone()));
+            if tile.end < dx.rows() {
+                self.forward_tile(ops, b, x, Goal::Saved)?;
+            }
+            self.backward_tile(ops, b, dx.row_range(tile), x)?;
         }
-        self.down.backward(ops, b.second, inner.then_some(b.d_inner), dx, b.inner)?;
-        if !inner {
-            return Ok(());
-        }
-        ops.run(Op::SwiGluBackward { gate: b.gate, up: b.up, dy: b.d_inner })?;
-        if self.gate_up.is_trained() {
-            self.norm.forward(ops, b.normed, b.input)?;
-        }
-        self.gate_up.backward(ops, b.first, input.then_some(b.d_normed), b.gate_up, b.normed)?;
-        if input { self.norm.backward(ops, b.norm, dx, Add, b.d_normed, b.input) } else { Ok(()) }
+        Ok(())
     }
 }

@@ -1,24 +1,30 @@
-//! A dense decoder as a chain of units: each layer's two halves, then the head.
+//! A decoder as a chain of units: each layer's attention, then its MLP or its router and its groups of
+//! experts, and last the head.
 
 mod attention;
 mod config;
+mod experts;
 mod files;
 mod head;
 mod linear;
+mod mixture;
 mod mlp;
 mod norm;
 mod projection;
+mod quantization;
 mod rope;
+mod router;
+mod sorting;
+mod targets;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
-use rpipe_devices::{DType, Needs, Precision, fp8};
+use rpipe_devices::{DType, Device, HostArena, HostBuffer, Needs, Packing, Precision, fp8};
 use rpipe_schedules::{Clipping, Kind};
 
-use crate::tensors::{Tensor, Tensors};
+use crate::tensors::{Form, Tensor, Tensors};
 use crate::unit::{Below, Flops, Unit, UnitWeights};
-use crate::{Error, Lora, Method, Result, StepShape, Tables, Targets, lora};
+use crate::{Error, Lora, Method, Result, StepShape, Tables};
 pub use config::ModelConfig;
 
 pub(crate) const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -33,84 +39,196 @@ pub struct Model {
     config: ModelConfig,
     method: Method,
     precision: Precision,
+    /// How rpipe itself quantises the frozen projections, if it does.
+    quantize: Option<Packing>,
     pub(crate) units: Vec<Box<dyn Unit>>,
+    /// For each unit.
+    pub(crate) roles: Vec<Role>,
     /// The embedding, unless it is a trained head.
     own_embedding: UnitWeights,
+}
+
+/// What a unit is, and of which layer.
+#[derive(Clone, Debug)]
+pub(crate) enum Role {
+    Attention(usize),
+    Mlp(usize),
+    Router(usize),
+    Experts(usize, Range<usize>),
+    Head,
+}
+
+/// All that units are made from.
+#[derive(Clone, Copy)]
+struct Build<'a> {
+    config: &'a ModelConfig,
+    method: &'a Method,
+    precision: Precision,
+    quantize: Option<Packing>,
+}
+
+impl Build<'_> {
+    /// That of the weights of some modules, which are stacked.
+    fn form(&self, modules: impl IntoIterator<Item = impl AsRef<str>>) -> Form {
+        if self.precision == Precision::Fp8 {
+            return Form::Factor;
+        }
+        let published = self.config.published.as_ref().filter(|_| self.method.lora().is_some());
+        let published =
+            published.filter(|it| modules.into_iter().all(|module| it.covers(module.as_ref())));
+        self.quantize.or(published.map(|it| it.packing)).map_or(Form::Plain, Form::Quantized)
+    }
 }
 
 impl Model {
     /// In f32. Refuses a target that matches no projection.
     pub fn new(config: ModelConfig, method: Method) -> Result<Self> {
-        Self::assemble(config, method, Precision::F32).checked()
+        let model = Self::assemble(config, method, Precision::F32, None);
+        model.check_targets().and_then(|()| model.check_groups()).map(|()| model)
+    }
+
+    /// With nothing trained, to be run as it is.
+    pub(crate) fn frozen_whole(config: ModelConfig) -> Result<Self> {
+        let model = Self::assemble(config, Method::Lora(Lora::empty()), Precision::F32, None);
+        model.check_groups().map(|()| model)
+    }
+
+    /// The same with its frozen projections quantised. It must have an adapter.
+    pub fn quantized(self, packing: Packing) -> Result<Self> {
+        match &self.config.published {
+            Some(published) if published.packing == packing => Ok(self),
+            Some(published) => Err(Error::setup(
+                format!(
+                    "model.quantize is {packing}, and the checkpoint is already in {}",
+                    published.packing
+                ),
+                "remove model.quantize: the checkpoint's weights stay packed as they are",
+            )),
+            None => {
+                let model = Self::assemble(self.config, self.method, self.precision, Some(packing));
+                model.check_groups().map(|()| model)
+            }
+        }
     }
 
     /// The same in another precision, unless its widths do not suit that.
     pub fn in_precision(self, precision: Precision) -> Result<Self> {
-        let ModelConfig { hidden, inner, heads, kv_heads, head_dim, .. } = self.config;
-        let widths = [hidden, inner, heads * head_dim, (heads + 2 * kv_heads) * head_dim];
-        match widths.into_iter().find(|width| !width.is_multiple_of(fp8::MULTIPLE)) {
-            Some(width) if precision == Precision::Fp8 => Err(Error::setup(
-                format!(
-                    "the model has a projection {width} wide, and fp8 needs multiples of {}",
-                    fp8::MULTIPLE
-                ),
-                "set train.precision = \"bf16\"",
-            )),
-            _ => Ok(Self::assemble(self.config, self.method, precision)),
+        let ModelConfig { hidden, inner, heads, kv_heads, head_dim, ref mixture, .. } = self.config;
+        let narrow = mixture.as_ref().map_or(inner, |mixture| mixture.inner);
+        let widths = [hidden, inner, narrow, heads * head_dim, (heads + 2 * kv_heads) * head_dim];
+        let problem = match widths.into_iter().find(|width| !width.is_multiple_of(fp8::MULTIPLE)) {
+            _ if precision != Precision::Fp8 => None,
+            _ if self.quantize.is_some() => Some("fp8 products pack the weights in their own way, so they cannot go with model.quantize".into()),
+            _ if mixture.as_ref().is_some_and(|it| it.clamp().is_some()) => Some("fp8 products are not supported for gpt-oss".into()),
+            width => width.map(|width| format!("the model has a projection {width} wide, and fp8 needs multiples of {}", fp8::MULTIPLE)),
+        };
+        match problem {
+            Some(problem) => Err(Error::setup(problem, "set train.precision = \"bf16\"")),
+            None if precision == self.precision => Ok(self),
+            None => Ok(Self::assemble(self.config, self.method, precision, self.quantize)),
         }
     }
 
     /// Another architecture, trained in the same way.
-    pub(crate) fn with_config(&self, config: ModelConfig) -> Self {
-        Self::assemble(config, self.method.clone(), self.precision)
+    pub(crate) fn with_config(&self, mut config: ModelConfig) -> Self {
+        config.published = None;
+        Self::assemble(config, self.method.clone(), self.precision, self.packing())
     }
 
-    fn assemble(config: ModelConfig, method: Method, precision: Precision) -> Self {
-        let mut units: Vec<Box<dyn Unit>> = Vec::new();
-        let below = |units: &[Box<dyn Unit>]| {
-            let is_trained = |unit: &dyn Unit| unit.weights().trained.elements > 0;
-            let any = method.tables().embedding || units.iter().any(|it| is_trained(it.as_ref()));
-            if any { Below::Trained } else { Below::Frozen }
+    fn assemble(
+        config: ModelConfig,
+        method: Method,
+        precision: Precision,
+        quantize: Option<Packing>,
+    ) -> Self {
+        let build = &Build { config: &config, method: &method, precision, quantize };
+        let mut chain: Vec<(Role, Box<dyn Unit>)> = Vec::new();
+        let below = |chain: &[(Role, Box<dyn Unit>)]| {
+            let any = chain.iter().any(|(_, unit)| unit.weights().trained.elements > 0);
+            if any || method.tables().embedding { Below::Trained } else { Below::Frozen }
         };
-        for (layer, &window) in config.windows.iter().enumerate() {
-            let prefix = format!("model.layers.{layer}");
-            units.push(Box::new(attention::Attention::new(
-                &config,
-                &method,
-                precision,
-                &prefix,
-                window,
-                below(&units),
-            )));
-            units.push(Box::new(mlp::Mlp::new(
-                &config,
-                &method,
-                precision,
-                &prefix,
-                below(&units),
-            )));
+        for (at, &window) in config.windows.iter().enumerate() {
+            let layer = &format!("model.layers.{at}");
+            let attention = attention::Attention::new(build, layer, window, below(&chain));
+            chain.push((Role::Attention(at), Box::new(attention)));
+            let Some(mixture) = config.mixture.as_ref().filter(|it| it.layers[at]) else {
+                chain.push((Role::Mlp(at), Box::new(mlp::Mlp::new(build, layer, below(&chain)))));
+                continue;
+            };
+            let router = router::Router::new(build, mixture, layer, below(&chain));
+            chain.push((Role::Router(at), Box::new(router)));
+            let below = below(&chain);
+            for group in mixture.groups(config.vocabulary) {
+                let experts = experts::Experts::new(build, mixture, layer, group.clone(), below);
+                chain.push((Role::Experts(at, group), Box::new(experts)));
+            }
         }
-        units.push(Box::new(head::Head::new(&config, &method)));
+        chain.push((Role::Head, Box::new(head::Head::new(&config, &method))));
         let mut own_embedding = UnitWeights::new(&method);
         if !shares_table(&config, &method) {
             let home = own_embedding.home(method.tables().embedding);
             home.stack([(EMBEDDING.into(), config.vocabulary)], config.hidden);
         }
-        Self { config, method, precision, units, own_embedding }
+        let (roles, units) = chain.into_iter().unzip();
+        Self { config, method, precision, quantize, units, roles, own_embedding }
     }
 
-    fn checked(self) -> Result<Self> {
-        let Some(Lora { targets: Targets::Named(names), .. }) = self.lora() else {
-            return Ok(self);
+    /// Refuses a quantised tensor that would share a scale with the next.
+    fn check_groups(&self) -> Result<()> {
+        let Some(packing) = self.packing() else { return Ok(()) };
+        let mut packed = self.units.iter().flat_map(|unit| unit.weights().frozen.packed());
+        let Some(Tensor { name, shape, .. }) =
+            packed.find(|it| it.elements.len() % packing.group() != 0)
+        else {
+            return Ok(());
         };
-        let matches = |name: &&String| self.projections().any(|m| lora::ends_with(m, name));
-        let problem = match names.iter().find(|name| !matches(name)) {
-            Some(name) => format!("the LoRA target {name:?} matches no projection of the model"),
-            None if names.is_empty() => "the list of LoRA targets is empty".into(),
-            None => return Ok(self),
+        Err(Error::setup(
+            format!(
+                "{name} is {shape:?}, and {packing} needs multiples of {} weights",
+                packing.group()
+            ),
+            "use the model unquantised: its f32, f16 or bf16 checkpoint, without model.quantize",
+        ))
+    }
+
+    /// How its frozen projections are quantised, if any is: by its files, or by rpipe.
+    pub fn packing(&self) -> Option<Packing> {
+        self.units.iter().find_map(|unit| match unit.weights().frozen.form {
+            Form::Quantized(packing) => Some(packing),
+            _ => None,
+        })
+    }
+
+    /// Whether it is rpipe that quantises them.
+    pub fn quantizes(&self) -> bool {
+        self.quantize.is_some()
+    }
+
+    /// The host's bytes in which one worker sorts up to so many tokens by expert.
+    pub fn sorting_bytes(&self, tokens: usize) -> usize {
+        let bytes =
+            |it: &mixture::Mixture| sorting::host_bytes(tokens, it.experts, it.choice.count);
+        self.config.mixture.as_ref().map_or(0, bytes)
+    }
+
+    /// Those bytes, pinned for `device` if it will, unless the model is dense.
+    pub(crate) fn sorting_room(
+        &self,
+        device: &dyn Device,
+        tokens: usize,
+    ) -> Result<Option<HostBuffer>> {
+        let bytes = self.sorting_bytes(tokens);
+        let pinned = |mut arena: HostArena| {
+            // Without the pin, copies are only slower.
+            let _ = device.pin(arena.memory());
+            arena.take(bytes)
         };
-        let known = Vec::from_iter(self.projections().map(last_part).collect::<BTreeSet<_>>());
-        Err(Error::setup(problem, format!("choose lora.targets from {}", known.join(", "))))
+        (bytes > 0).then(|| HostArena::new(bytes).map(pinned)).transpose()
+    }
+
+    /// How many times as many tokens a micro-batch has as one of its experts gets.
+    pub(crate) fn sparsity(&self) -> f64 {
+        self.config.mixture.as_ref().map_or(1.0, |it| it.experts as f64 / it.choice.count as f64)
     }
 
     /// Its architecture.
@@ -173,10 +291,12 @@ impl Model {
 
     /// Some units, in a user's terms.
     pub(crate) fn describe(&self, units: &Range<usize>) -> String {
-        let name = |unit: usize| match unit % 2 {
-            _ if unit + 1 == self.units.len() => "the head".into(),
-            0 => format!("layer {}'s attention", unit / 2),
-            _ => format!("layer {}'s MLP", unit / 2),
+        let name = |unit: usize| match &self.roles[unit] {
+            Role::Attention(layer) => format!("layer {layer}'s attention"),
+            Role::Mlp(layer) => format!("layer {layer}'s MLP"),
+            Role::Router(layer) => format!("layer {layer}'s router"),
+            Role::Experts(layer, group) => format!("layer {layer}'s experts from {}", group.start),
+            Role::Head => "the head".into(),
         };
         match units.len() {
             1 => name(units.start),
@@ -206,17 +326,6 @@ impl Model {
         self.lora().map_or(self.config.stored_type, |_| safetensors::Dtype::F32)
     }
 
-    /// The adapted modules as PEFT lists them: by their last names where every layer has them.
-    pub fn target_names(&self) -> Vec<String> {
-        let (adapted, plain): (Vec<_>, Vec<_>) = self
-            .projections()
-            .partition(|module| self.lora().is_some_and(|lora| lora.targets.include(module)));
-        let partial: BTreeSet<_> = plain.into_iter().map(last_part).collect();
-        let shortest = |module| Some(last_part(module)).filter(|last| !partial.contains(last));
-        let names: BTreeSet<_> = adapted.into_iter().map(|m| shortest(m).unwrap_or(m)).collect();
-        names.into_iter().map(String::from).collect()
-    }
-
     /// A unit's buffer of one kind. An embedding of its own counts as a unit after the last.
     pub(crate) fn tensors(&self, kind: Kind, unit: usize) -> &Tensors {
         let weights = self.units.get(unit).map_or(&self.own_embedding, |unit| unit.weights());
@@ -238,12 +347,6 @@ impl Model {
     pub(crate) fn embedding_start(&self) -> usize {
         let name = if self.shares_table() { HEAD } else { EMBEDDING };
         self.trained().find(|tensor| tensor.name == name).map_or(0, |table| table.elements.start)
-    }
-
-    /// The modules that can take an adapter.
-    fn projections(&self) -> impl Iterator<Item = &str> {
-        let matrices = self.frozen().filter(|t| t.shape.len() == 2 && !is_table(&t.name));
-        matrices.filter_map(|tensor| tensor.name.strip_suffix(".weight"))
     }
 }
 

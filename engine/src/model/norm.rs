@@ -13,7 +13,7 @@ pub(super) struct Norm {
 
 impl Norm {
     pub fn new(weights: &mut UnitWeights, config: &ModelConfig, module: &str, size: usize) -> Self {
-        let weight = weights.base().row([(format!("{module}.weight"), size)]);
+        let weight = weights.base().vectors([(format!("{module}.weight").into(), size)], None);
         Self { weight, epsilon: config.epsilon }
     }
 

@@ -2,16 +2,22 @@
 
 use rpipe_devices::Write::Add;
 use rpipe_devices::fp8::{MULTIPLE, PEAKS};
-use rpipe_devices::{Carver, DType, Matrix, Op, Quantized, Region, Scaled, Sums, Write};
+use rpipe_devices::{
+    Carver, DType, Matrix, Op, Operand, Packing, Quantized, Region, Scaled, Sums, Write,
+};
 
 use crate::Result;
-use crate::tensors::Place;
+use crate::tensors::{Form, Name, Place, Tensors};
 use crate::unit::Ops;
 
 /// `W`, which is `[outputs, inputs]`. Only sums over its width may be in f16: those over tokens, like
 /// the head's and the adapters', are f32.
 #[derive(Clone, Copy)]
-pub(super) struct Projection(pub Place);
+pub(super) struct Projection {
+    pub place: Place,
+    /// Whether the place holds `Wᵀ`.
+    is_transposed: bool,
+}
 
 /// Room for the 8-bit factors of one pass. Activations and weights are E4M3, and gradients E5M2.
 struct Factors {
@@ -33,9 +39,55 @@ struct Factor {
 }
 
 impl Projection {
+    /// Adds weights, each with its outputs, to `home`. They lie as they do in files, where MXFP4's codes
+    /// are never transposed.
+    pub fn new(
+        home: &mut Tensors,
+        parts: Vec<(Name, usize)>,
+        inputs: usize,
+        form: Form,
+        is_transposed: bool,
+    ) -> Self {
+        let is_transposed = is_transposed && form != Form::Quantized(Packing::Mxfp4);
+        let place = match &parts[..] {
+            [(name, outputs)] if is_transposed => {
+                home.pack([(name.clone(), inputs)], *outputs, form)
+            }
+            _ => home.pack(parts, inputs, form),
+        };
+        Self { place, is_transposed }
+    }
+
+    /// Its outputs and its inputs.
+    pub fn shape(self) -> (usize, usize) {
+        let Place { rows, cols, .. } = self.place;
+        if self.is_transposed { (cols, rows) } else { (rows, cols) }
+    }
+
     /// The scratch that its passes need.
-    pub fn scratch_bytes(self, tokens: usize) -> usize {
-        if self.0.is_packed() { Carver::measure(|carver| self.factors(carver, tokens)) } else { 0 }
+    pub fn scratch_bytes(self, tokens: usize, dtype: DType) -> usize {
+        match self.place.form {
+            Form::Plain => 0,
+            Form::Factor => Carver::measure(|carver| self.factors(carver, tokens)),
+            Form::Quantized(_) => self.place.rows * self.place.cols * dtype.size(),
+        }
+    }
+
+    /// `W` and `Wᵀ` in the model's type, widened into `scratch` if they are quantised.
+    fn widened(self, ops: &mut Ops, scratch: Region) -> Result<[Operand; 2]> {
+        let stored = match self.place {
+            Place { form: Form::Quantized(packing), rows, cols, .. } => {
+                let out = scratch.matrix(rows, cols, ops.precision.dtype());
+                ops.run(Op::Dequantize { out, runs: ops.runs(self.place), packing })
+                    .map(|()| out)?
+            }
+            place => ops.weight(place),
+        };
+        Ok(if self.is_transposed {
+            [stored.t(), stored.into()]
+        } else {
+            [stored.into(), stored.t()]
+        })
     }
 
     /// `y (+)= x·Wᵀ`.
@@ -47,8 +99,8 @@ impl Projection {
         write: Write,
         x: Matrix,
     ) -> Result<()> {
-        if !self.0.is_packed() {
-            let (a, b) = (x.into(), ops.weight(self.0).t());
+        if self.place.form != Form::Factor {
+            let (a, [_, b]) = (x.into(), self.widened(ops, scratch)?);
             return ops.run(Op::MatMul {
                 out: y,
                 a,
@@ -62,7 +114,11 @@ impl Projection {
             self.factors(&mut Carver::new(scratch), x.rows());
         let (a, b) = (input.plain(), weight.plain());
         ops.run(Op::Quantize { out: input.holding(Some(a), None), x, peaks })?;
-        ops.run(Op::Unpack { out: weight.holding(Some(b), None), runs: ops.runs(self.0), peaks })?;
+        ops.run(Op::Unpack {
+            out: weight.holding(Some(b), None),
+            runs: ops.runs(self.place),
+            peaks,
+        })?;
         ops.run(Op::ScaledMatMul { out: y, a, b, write })
     }
 
@@ -75,15 +131,16 @@ impl Projection {
         dy: Matrix,
         x: Matrix,
     ) -> Result<()> {
-        let gradient = self.0.trained.then(|| ops.gradient(self.0)).transpose()?;
-        if self.0.is_packed() {
+        let gradient = self.place.trained.then(|| ops.gradient(self.place)).transpose()?;
+        if self.place.form == Form::Factor {
             return self.backward_in_8_bits(ops, scratch, (dx, gradient), dy, x);
         }
         if let Some(gradient) = gradient {
-            ops.product(gradient, Add, 1.0, dy.t(), x)?;
+            let (left, right) = if self.is_transposed { (x, dy) } else { (dy, x) };
+            ops.product(gradient, Add, 1.0, left.t(), right)?;
         }
         let Some((out, write)) = dx else { return Ok(()) };
-        let (a, b) = (dy.into(), ops.weight(self.0).into());
+        let (a, [b, _]) = (dy.into(), self.widened(ops, scratch)?);
         ops.run(Op::MatMul { out, a, b, scale: 1.0, write, sums: Sums::fastest(ops.precision) })
     }
 
@@ -110,14 +167,14 @@ impl Projection {
         let b = room.weight.transposed();
         ops.run(Op::Unpack {
             out: room.weight.holding(None, Some(b)),
-            runs: ops.runs(self.0),
+            runs: ops.runs(self.place),
             peaks,
         })?;
         ops.run(Op::ScaledMatMul { out, a, b, write })
     }
 
     fn factors(self, carver: &mut Carver, tokens: usize) -> Factors {
-        let Place { rows: outputs, cols: inputs, trained, .. } = self.0;
+        let Place { rows: outputs, cols: inputs, trained, .. } = self.place;
         let mut factor = |shape @ (rows, cols): (usize, usize), dtype| Factor {
             codes: carver.region(rows.next_multiple_of(MULTIPLE) * cols),
             scale: carver.matrix(1, 1, DType::F32),

@@ -15,7 +15,12 @@ pub(crate) struct Rope {
 
 impl Rope {
     /// Takes `rope_theta` with `rope_scaling`, or the newer `rope_parameters`.
-    pub(super) fn parse(config: Fields, head_dim: usize, context: usize) -> Result<Self> {
+    pub(super) fn parse(
+        config: Fields,
+        head_dim: usize,
+        context: usize,
+        default_theta: f64,
+    ) -> Result<Self> {
         for key in ["rope_scaling", "rope_parameters"] {
             config.get::<serde_json::Map<_, _>>(key)?;
         }
@@ -26,7 +31,7 @@ impl Rope {
         if either("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
             return Err(config.refuse("partial_rotary_factor is not supported", help));
         }
-        let theta = either("rope_theta")?.unwrap_or(10_000.0);
+        let theta = either("rope_theta")?.unwrap_or(default_theta);
         let original = "original_max_position_embeddings";
         let original = config.positive(original)?.or(rope.positive(original)?);
         let original = original.unwrap_or(context as f64);

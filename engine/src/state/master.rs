@@ -7,6 +7,7 @@ use rpipe_schedules::{Chunk, HostBuffer, Kind};
 use super::State;
 use crate::Result;
 use crate::export::{Exported, Values};
+use crate::tensors::Tensor;
 
 /// No update may be under way while this lives.
 pub(crate) struct Master<'a> {
@@ -19,6 +20,8 @@ pub(crate) struct Master<'a> {
     /// Whose values those below are.
     chunk: Option<Chunk>,
     values: Vec<f32>,
+    /// The name and all the values of the last woven tensor: an adapter's Bs of one layer's experts.
+    woven: (String, Vec<f32>),
 }
 
 impl<'a> Master<'a> {
@@ -31,6 +34,7 @@ impl<'a> Master<'a> {
             state: run.spare(Kind::Trained, layout.costs.block.state)?,
             chunk: None,
             values: Vec::new(),
+            woven: Default::default(),
             run,
         })
     }
@@ -55,16 +59,47 @@ impl<'a> Master<'a> {
         self.chunk = Some(chunk);
         Ok(())
     }
-}
 
-impl Values for Master<'_> {
-    fn at(&mut self, Exported { unit, tensor, .. }: &Exported, element: usize) -> Result<&[f32]> {
+    /// A unit's tensor from an element on, as far as one chunk has it.
+    fn of(&mut self, (unit, tensor): (usize, &Tensor), element: usize) -> Result<&[f32]> {
         let at = tensor.elements.start + element;
         let length = self.run.blueprint.layout.chunk_blocks() * BLOCK;
-        let chunk = Chunk { unit: *unit, index: at / length };
+        let chunk = Chunk { unit, index: at / length };
         if self.chunk != Some(chunk) {
             self.load(chunk)?;
         }
-        Ok(&self.values[at % length..])
+        let rest = &self.values[at % length..];
+        Ok(&rest[..rest.len().min(tensor.elements.end - at)])
+    }
+}
+
+impl Values for Master<'_> {
+    fn at(
+        &mut self,
+        exported @ Exported { name, parts, .. }: &Exported,
+        element: usize,
+    ) -> Result<&[f32]> {
+        let each = exported.elements() / parts.len();
+        if !exported.is_woven {
+            return self.of(parts[element / each], element % each);
+        }
+        if self.woven.0 != *name {
+            let mut all = std::mem::take(&mut self.woven.1);
+            all.resize(exported.elements(), 0.0);
+            for (index, &part) in parts.iter().enumerate() {
+                let mut done = 0;
+                while done < each {
+                    let (values, first) = (self.of(part, done)?, done * parts.len() + index);
+                    all[first..]
+                        .iter_mut()
+                        .step_by(parts.len())
+                        .zip(values)
+                        .for_each(|(to, value)| *to = *value);
+                    done += values.len();
+                }
+            }
+            self.woven = ((*name).into(), all);
+        }
+        Ok(&self.woven.1[element..])
     }
 }

@@ -8,20 +8,17 @@ mod start;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rpipe_devices::{DType, Device, HostArena, Region};
+use rpipe_devices::{Device, HostArena, Region};
 use rpipe_offload::{BLOCK, Disk, DiskFile, Extent, Notice, Optimizer, Queue, SECTOR, Tiers};
 use rpipe_schedules::{Buffer, Chunk, Clipping, DeviceBuffer, HostBuffer, Kind, Span};
 
 use crate::loss_scale::LossScale;
 use crate::resume::Skips;
-use crate::source::Source;
+use crate::source::{Cache, Source};
 use crate::step::Step;
-use crate::{Blueprint, Error, Result, Settings, Start};
+use crate::{Blueprint, Error, Result, Settings, Start, Weights};
 use master::Master;
 pub(crate) use save::Types;
-
-/// Frozen weights that are read at a time to be packed: 2 MiB in f32.
-const PACKED_AT_ONCE: usize = 1 << 19;
 
 pub(crate) struct State {
     pub blueprint: Arc<Blueprint>,
@@ -37,6 +34,7 @@ pub(crate) struct State {
     skips: Mutex<Skips>,
     pub disk: Disk,
     pub source: Source,
+    cache: Option<Cache>,
     tiers: Tiers<DeviceBuffer, HostBuffer>,
 }
 
@@ -53,6 +51,12 @@ impl State {
         let source = Source::open(start.weights, model.config().tied_head, &disk)?;
         let scratch = hardware.storage.offload_dir.as_deref().map(|folder| (&disk, folder));
         scratch.inspect(|(_, folder)| rpipe_offload::sweep(folder));
+        let cache = match (start.weights, blueprint.cache()) {
+            (Weights::Checkpoint(files), Some((folder, _))) => {
+                Some(Cache::open(folder, model, files, &source, &disk)?)
+            }
+            _ => None,
+        };
         let on_each =
             Vec::from_iter((0..layout.workers()).map(|at| layout.device_buffers(at).collect()));
         let record = start.resume.map(|resume| &resume.record);
@@ -72,6 +76,7 @@ impl State {
             devices,
             disk,
             source,
+            cache,
         };
         state.fill(start)?;
         Ok(state)
@@ -160,31 +165,22 @@ impl State {
     }
 
     /// Fills the front of `out` with a frozen chunk, from the model's own weights.
-    fn read_frozen(&self, queue: &mut Queue, chunk: Chunk, mut out: &mut [u8]) -> Result<()> {
-        let (model, format) = (&self.blueprint.model, self.blueprint.format());
-        let (tensors, all) =
-            (model.tensors(Kind::Frozen, chunk.unit), self.elements(Kind::Frozen, chunk));
-        if self.packed(Kind::Frozen, chunk) == 0 {
-            return self.source.read(
-                queue,
-                &Vec::from_iter(tensors.pieces(all, 0)),
-                out,
-                model.dtype(),
-            );
+    fn read_frozen(&self, queue: &mut Queue, chunk: Chunk, out: &mut [u8]) -> Result<()> {
+        let (model, all) = (&self.blueprint.model, self.elements(Kind::Frozen, chunk));
+        let (tensors, dtype) = (model.tensors(Kind::Frozen, chunk.unit), model.dtype());
+        let border = all.end - self.packed(Kind::Frozen, chunk);
+        let (plain, runs) = out.split_at_mut((border - all.start) * dtype.size());
+        self.source.read(
+            queue,
+            &Vec::from_iter(tensors.pieces(all.start..border, 0)),
+            plain,
+            dtype,
+        )?;
+        match &self.cache {
+            _ if border == all.end => Ok(()),
+            Some(cache) => cache.read(queue, (chunk.unit, tensors), border..all.end, runs),
+            None => self.source.read_packed(queue, tensors, border..all.end, runs),
         }
-        let mut spare = vec![0.0; all.len().min(PACKED_AT_ONCE)];
-        for start in all.clone().step_by(PACKED_AT_ONCE) {
-            let elements = start..all.end.min(start + PACKED_AT_ONCE);
-            let (values, packed) =
-                (&mut spare[..elements.len()], tensors.packed_in(elements.clone()));
-            values.fill(0.0);
-            let pieces = Vec::from_iter(tensors.pieces(elements, 0));
-            self.source.read(queue, &pieces, bytemuck::cast_slice_mut(values), DType::F32)?;
-            let (own, later) = out.split_at_mut(format.weight_bytes(values.len(), packed));
-            format.encode(values, packed, own);
-            out = later;
-        }
-        Ok(())
     }
 
     /// Copies spans of the host's that are not packed, wherever they live, each to its byte of `out`.

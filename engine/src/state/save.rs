@@ -1,5 +1,7 @@
 //! The trained state, written out a chunk at a time. No update may be under way meanwhile.
 
+use std::collections::HashMap;
+
 use rpipe_schedules::{HostBuffer, Kind};
 use safetensors::Dtype;
 use serde_json::Value;
@@ -8,6 +10,7 @@ use super::{Master, State};
 use crate::export::{self, Exported};
 use crate::model::{EMBEDDING, HEAD};
 use crate::resume::{DELAYED, MOMENTS, RECORD, Record};
+use crate::tensors::{Part, Whole};
 use crate::{Base, Folder, Result, adapter};
 
 /// The types that weights are written in.
@@ -30,15 +33,35 @@ impl State {
         types: Types,
     ) -> Result<()> {
         let (model, source) = (&self.blueprint.model, &self.source);
-        let (saved, mut tensors) = (model.saved_tensors(), Vec::new());
+        let (saved, mut tensors) = (model.saved_tensors(), Vec::<Exported>::new());
         let is_original = types == Types::Original && model.lora().is_none();
+        let dtype = |name| match is_original {
+            true => source.stored_type(name).unwrap_or(model.usual_saved_type()),
+            false => Dtype::F32,
+        };
+        let mut wholes = HashMap::new();
         for (unit, tensor) in &saved {
+            if let Some(Part { whole, .. }) =
+                tensor.part.as_ref().filter(|_| !source.holds(&tensor.name))
+            {
+                let Whole { name, shape, is_woven, .. } = &**whole;
+                let at = *wholes.entry(name).or_insert_with(|| {
+                    tensors.push(Exported {
+                        name,
+                        dtype: dtype(name),
+                        shape,
+                        parts: Vec::new(),
+                        is_woven: *is_woven,
+                    });
+                    tensors.len() - 1
+                });
+                tensors[at].parts.push((*unit, tensor));
+                continue;
+            }
             // A tied head is stored twice only if it was before.
             let twice = tensor.name == EMBEDDING && model.shares_table() && source.holds(HEAD);
             for name in (twice && is_original).then_some(HEAD).into_iter().chain([&*tensor.name]) {
-                let original = source.stored_type(name).unwrap_or(model.usual_saved_type());
-                let dtype = if is_original { original } else { Dtype::F32 };
-                tensors.push(Exported { name, dtype, unit: *unit, tensor });
+                tensors.push(Exported::of(name, dtype(name), *unit, tensor));
             }
         }
         let (values, storage) = (&mut Master::new(self, steps)?, &self.blueprint.hardware.storage);

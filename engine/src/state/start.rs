@@ -80,7 +80,7 @@ impl State {
         let tensors = model.tensors(Kind::Trained, chunk.unit);
         let (mut of_adapter, mut pieces) = (Vec::new(), Vec::new());
         for (tensor, piece) in tensors.overlaps(elements, 0) {
-            if adapter.is_some_and(|adapter| adapter.holds(piece.name)) {
+            if adapter.is_some_and(|adapter| adapter.has(&piece)) {
                 of_adapter.push(piece);
             } else if lora::module_of(piece.name).is_some() {
                 let values = &mut values[piece.at..][..piece.elements.len()];
@@ -106,7 +106,7 @@ impl State {
             return Ok(());
         };
         let mut embedding = vec![0.0; head.elements.len()];
-        let piece = Piece { name: EMBEDDING, elements: head.elements.clone(), at: 0 };
+        let piece = Piece::of(EMBEDDING, head.elements.clone(), 0);
         self.source.read(queue, &[piece], cast_slice_mut(&mut embedding), DType::F32)?;
         if values[head.at..].starts_with(&embedding) {
             return Ok(());

@@ -167,11 +167,10 @@ impl Job {
         config.as_object_mut().unwrap().extend(self.sizes.as_object().unwrap().clone());
         let config = ModelConfig::parse(&config, Path::new("config.json"))?;
         let lora = Lora {
-            rank: 3,
-            alpha: 6.0,
             dropout: self.dropout,
             targets: self.targets.clone(),
             tables: self.tables,
+            ..Lora::new(3, 6.0)
         };
         let method =
             if self.trained == Trained::Adapter { Method::Lora(lora) } else { Method::Full };

@@ -29,6 +29,7 @@ pub(super) fn of_settings(
         template_date: _,
         path: _,
         revision: _,
+        quantize: _,
         weights: _,
     } = &recipe.model;
     let texts =

@@ -84,6 +84,12 @@ impl Hub {
     /// The model's folder, with its config and tokenizer files in it. A local folder is used as is.
     pub fn open(&self, model: &Model, mut progress: impl FnMut(Progress)) -> Result<ModelFolder> {
         let eos_token = model.eos_token.clone();
+        if is_gguf(&model.path) {
+            return Err(Error::new(
+                format!("{} is in GGUF, which is not supported", model.path),
+                "use the model that it was made from, in safetensors; model.quantize keeps that small",
+            ));
+        }
         let name = match &model.path {
             ModelPath::Folder(path) if path.join(CONFIG).is_file() => {
                 return Ok(ModelFolder { path: path.clone(), snapshot: None, eos_token });
@@ -109,6 +115,20 @@ impl Hub {
             snapshot: Some(snapshot),
             eos_token,
         })
+    }
+}
+
+/// Whether it is a GGUF file, a folder with one and no safetensors, or a repository named for them.
+fn is_gguf(model: &ModelPath) -> bool {
+    match model {
+        ModelPath::Hub(name) => name.to_lowercase().ends_with("gguf"),
+        ModelPath::Folder(path) => {
+            let inside =
+                std::fs::read_dir(path).into_iter().flatten().flatten().map(|it| it.path());
+            let all = Vec::from_iter(inside.chain(path.is_file().then(|| path.clone())));
+            let has = |kind| all.iter().any(|file| file.extension().is_some_and(|end| end == kind));
+            has("gguf") && !has("safetensors")
+        }
     }
 }
 

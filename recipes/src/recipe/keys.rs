@@ -7,9 +7,9 @@ use crate::{Error, Result};
 pub(super) const SECTIONS: [&str; 6] = ["model", "data", "lora", "train", "hardware", "output"];
 
 #[rustfmt::skip]
-const BUILT: &[&str] = &[
+const KEYS: &[&str] = &[
     "model.path", "model.revision", "model.chat_template", "model.template_args",
-    "model.template_date", "model.eos_token", "model.weights",
+    "model.template_date", "model.eos_token", "model.quantize", "model.weights",
     "data.train", "data.eval", "data.eval_share", "data.columns", "data.system",
     "data.max_length", "data.too_long", "data.train_on", "data.shuffle",
     "lora.rank", "lora.alpha", "lora.dropout", "lora.targets", "lora.train_modules", "lora.from",
@@ -21,9 +21,6 @@ const BUILT: &[&str] = &[
     "hardware.placement", "hardware.micro_batch_tokens", "hardware.round_size",
     "output.dir", "output.save_every", "output.keep_checkpoints",
 ];
-
-/// Keys of the format whose feature is not built, each with the value that asks for nothing, if any.
-const UNBUILT: &[(&str, Option<&str>)] = &[("model.quantize", Some("\"none\""))];
 
 /// Our key, and its names in TRL, PEFT, Axolotl, LLaMA-Factory and Unsloth.
 #[rustfmt::skip]
@@ -79,23 +76,12 @@ const NEEDLESS: &[(&[&str], &str)] = &[
     ),
 ];
 
-/// Accepts a key that is built, or an unbuilt one whose value asks for nothing.
-pub(super) fn check(key: &str, value: &toml::Value) -> Result<()> {
-    if BUILT.contains(&key) {
+/// Refuses a key that does not exist.
+pub(super) fn check(key: &str) -> Result<()> {
+    if KEYS.contains(&key) {
         return Ok(());
     }
-    match UNBUILT.iter().find(|(name, _)| *name == key) {
-        Some((_, Some(idle))) if value.to_string() == *idle => Ok(()),
-        Some((_, Some(idle))) => Err(Error::new(
-            format!("{key} = {} is not supported by this version of rpipe", excerpt(value)),
-            format!("remove the key, or set it to {idle}"),
-        )),
-        Some((_, None)) => Err(Error::new(
-            format!("{key} is not supported by this version of rpipe"),
-            "remove the key",
-        )),
-        None => Err(Error::new(format!("unknown key {}", excerpt(key)), advice(key))),
-    }
+    Err(Error::new(format!("unknown key {}", excerpt(key)), advice(key)))
 }
 
 fn advice(key: &str) -> String {
@@ -105,13 +91,12 @@ fn advice(key: &str) -> String {
         return why.to_string();
     }
     match meant(section, name) {
-        Some(right) if BUILT.contains(&right) => {
+        Some(right) => {
             let (section, name) = split(right);
             format!("did you mean {right}? It is written as `{name}` under [{section}]")
         }
-        Some(right) => format!("that is {right}, which this version does not support; remove it"),
         None if SECTIONS.contains(&section) => {
-            let keys = BUILT.iter().map(|key| split(key)).filter(|key| key.0 == section);
+            let keys = KEYS.iter().map(|key| split(key)).filter(|key| key.0 == section);
             let names: Vec<_> = keys.map(|key| key.1).collect();
             format!("the keys of [{section}] are {}", names.join(", "))
         }
@@ -131,9 +116,10 @@ fn meant(section: &str, name: &str) -> Option<&'static str> {
     if section == "output" && ["path", "folder"].contains(&name) {
         return Some("output.dir");
     }
-    let ours = || BUILT.iter().copied().chain(UNBUILT.iter().map(|(key, _)| *key));
     let theirs = OTHER_NAMES.iter().flat_map(|(key, names)| names.iter().map(|name| (*name, *key)));
-    let spellings = ours()
+    let spellings = KEYS
+        .iter()
+        .copied()
         .flat_map(|key| [(split(key).1.to_string(), key), (key.replace('.', "_"), key)])
         .chain(theirs.map(|(name, key)| (name.to_string(), key)));
     spellings

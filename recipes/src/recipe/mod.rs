@@ -61,6 +61,8 @@ pub struct Model {
     pub template_date: Option<jiff::civil::Date>,
     /// The token that ends a turn or a text, in place of the tokenizer's EOS.
     pub eos_token: Option<String>,
+    /// What the frozen projections are packed in.
+    pub quantize: Quantize,
     /// Where the frozen weights come from.
     pub weights: Weights,
 }

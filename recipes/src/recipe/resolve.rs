@@ -54,12 +54,33 @@ fn model(settings: &Settings) -> Result<Model> {
     })?;
     let eos_token = settings.optional("model.eos_token", Setting::text)?;
     let weights = settings.or("model.weights", Weights::Checkpoint, Setting::choice)?;
-    Ok(Model { path, revision, chat_template, template_args, template_date, eos_token, weights })
+    let quantize = settings.or("model.quantize", Quantize::None, |s| match s.choice()? {
+        Quantize::Fp8 | Quantize::Nf4
+            if settings.or("train.method", Method::Lora, method)? == Method::Full =>
+        {
+            Err(s.error(
+                "is for frozen weights, and a full fine-tune has none",
+                "remove it, or set train.method to \"lora\"",
+            ))
+        }
+        quantize => Ok(quantize),
+    })?;
+    Ok(Model {
+        path,
+        revision,
+        chat_template,
+        template_args,
+        template_date,
+        eos_token,
+        quantize,
+        weights,
+    })
 }
 
 fn model_path(setting: &Setting) -> Result<ModelPath> {
     let (name, folder) = (setting.text()?, setting.path()?);
-    if folder.is_dir() {
+    // The hub's code refuses GGUF by name, in all its forms.
+    if folder.is_dir() || folder.is_file() && name.ends_with(".gguf") {
         return Ok(ModelPath::Folder(folder));
     }
     if folder.exists() {
@@ -228,8 +249,7 @@ fn method(setting: &Setting) -> Result<Method> {
     if setting.value.as_str().is_some_and(|word| word.eq_ignore_ascii_case("qlora")) {
         return Err(setting.error(
             "is not a method",
-            "set train.method to \"lora\"; QLoRA adds model.quantize = \"nf4\", which this version \
-             does not support",
+            "for QLoRA, set train.method to \"lora\" and model.quantize to \"nf4\"",
         ));
     }
     setting.choice()

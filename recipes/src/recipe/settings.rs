@@ -35,7 +35,7 @@ impl Settings {
             settings.add_override(assignment)?;
         }
         for setting in settings.by_key.values() {
-            keys::check(&setting.key, &setting.value).map_err(|error| error.at(&setting.place))?;
+            keys::check(&setting.key).map_err(|error| error.at(&setting.place))?;
         }
         Ok(settings)
     }

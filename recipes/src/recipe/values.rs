@@ -54,6 +54,15 @@ macro_rules! choices {
 }
 
 choices! {
+    /// `model.quantize`.
+    Quantize {
+        /// Frozen weights stay as the checkpoint has them.
+        None = "none",
+        /// E4M3, with a scale for every 128.
+        Fp8 = "fp8",
+        /// NormalFloat4, with a scale for every 64.
+        Nf4 = "nf4",
+    }
     /// `model.weights`.
     Weights {
         /// The model's safetensors.

@@ -41,6 +41,7 @@ fn model(model: &Model) -> Keys {
         ("template_args", table(model.template_args.clone())),
         ("template_date", text(model.template_date())),
         ("eos_token", model.eos_token.as_ref().and_then(text)),
+        ("quantize", text(model.quantize)),
         ("weights", text(model.weights)),
     ]
 }

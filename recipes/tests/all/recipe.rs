@@ -15,7 +15,7 @@ template_args = { enable_thinking = false, nested = { "a b" = [1, 2.5] } }
 template_date = 2024-02-29
 eos_token = "<|end|>"
 weights = "random"
-quantize = "none"
+quantize = "nf4"
 [data]
 train = ["a.jsonl", "b c.jsonl"]
 eval_share = 0.25
@@ -122,10 +122,9 @@ fn every_key_is_read_and_written_back() {
         (EVERY_KEY.parse().unwrap(), recipe.to_toml().parse().unwrap());
     let respelt =
         ["chat_template", "template_date", "train", "from", "betas", "vram", "offload_dir", "dir"];
-    let idle = ["quantize"];
     for (section, keys) in &given {
         for (key, value) in keys.as_table().unwrap() {
-            if !respelt.contains(&&**key) && !idle.contains(&&**key) {
+            if !respelt.contains(&&**key) {
                 assert_eq!(written[section].get(key), Some(value), "{section}.{key}");
             }
         }
@@ -213,7 +212,7 @@ fn wrong_keys_are_refused_with_their_line_and_the_right_key() {
         ("train", "rank = 8", "lora.rank"),
         ("train", "output_dir = 'x'", "output.dir"),
         ("train", "gradient_accumulation_steps = 4", "train.batch_size"),
-        ("train", "load_in_4bit = true", "model.quantize, which this version does not support"),
+        ("train", "load_in_4bit = true", "did you mean model.quantize?"),
         ("train", "method = 'qlora'", "model.quantize"),
         ("output", "path = 'x'", "output.dir"),
         ("hardware", "zzzzzz = 1", "devices, vram"),
@@ -243,8 +242,12 @@ fn a_full_fine_tune_has_a_lower_rate_and_no_lora_section() {
 }
 
 #[test]
-fn unbuilt_features_are_refused() {
-    refused(Job::bare().recipe(&["model.quantize=nf4"]), "is not supported by this version", "");
+fn only_frozen_weights_are_quantised() {
+    refused(
+        Job::bare().recipe(&["model.quantize=nf4", "train.method=full"]),
+        "is for frozen weights",
+        "lora",
+    );
 }
 
 #[test]

@@ -6,6 +6,7 @@
 
 mod backward;
 mod forward;
+pub(super) mod sinks;
 
 use std::ops::Range;
 

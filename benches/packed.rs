@@ -1,0 +1,34 @@
+//! How much faster is a disk-bound job with quantised weights? `cargo bench --bench packed`
+//!
+//! All state is on a disk that is slowed to 100 MB/s, and the workers have the same memory each time.
+
+#[allow(dead_code, reason = "it serves several benchmarks")]
+mod support;
+
+use std::process::ExitCode;
+
+use rpipe_engine::{Packing, Result, human_bytes};
+use support::Run;
+
+/// For nf4, over bf16.
+const TARGET: f64 = 2.5;
+/// Llama-3.1-8B at a quarter of its width, and so with a quarter of the usual rank.
+const SHAPE: &str = r#"{
+    "model_type": "llama", "dtype": "bfloat16", "num_hidden_layers": 32, "vocab_size": 32064,
+    "hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2
+}"#;
+
+fn main() -> Result<ExitCode> {
+    let (run, _folder) = Run::of(SHAPE, 1)?;
+    let run = Run { rank: 4, rows: 1, on_disk: true, disk_rate: Some(100e6), ..run };
+    let mut times = Vec::new();
+    for quantize in [None, Some(Packing::Fp8), Some(Packing::Nf4)] {
+        let run = Run { quantize, ..run.clone() };
+        let ((seconds, trace), read) = (run.time()?, run.blueprint()?.traffic().read);
+        times.push(seconds);
+        let name = quantize.map_or("bf16".into(), |packing| packing.to_string());
+        let (read, gain) = (human_bytes(read), times[0] / seconds);
+        println!("{name}: {seconds:.1} s a step, {gain:.2} times as fast, reading {read}; {trace}");
+    }
+    Ok(if times[0] / times[2] >= TARGET { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

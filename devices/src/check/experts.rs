@@ -1,0 +1,123 @@
+//! The cases of the operations that only mixtures of experts and quantised weights need.
+
+use super::cases::destination;
+use super::scene::{Case, Layout, Scene};
+use crate::fp8::RUN;
+use crate::{Choice, Clamp, DType, Matrix, Op, Packing, Write, random};
+
+const CLAMP: Clamp = Clamp { limit: 3.0, slope: 1.7 };
+const HEADS: usize = 3;
+
+pub(super) fn all() -> Vec<Case> {
+    let makers: [fn(&mut Scene, usize, usize) -> Op; 7] =
+        [clamped_glu, clamped_glu_backward, weigh, weigh_backward, collect, sink, sink_backward];
+    let mut cases: Vec<Case> = Vec::new();
+    let shapes = [(Layout::Padded, 270, 16), (Layout::Dense, 11, 299), (Layout::Skewed, 5, 3)];
+    for (layout, rows, cols) in shapes {
+        for make in makers {
+            cases.push(Box::new(move |scene| {
+                scene.layout = layout;
+                vec![make(scene, rows, cols)]
+            }));
+        }
+        for (make, is_normalized) in
+            [route, route_backward].into_iter().flat_map(|it| [(it, true), (it, false)])
+        {
+            cases.push(Box::new(move |scene| {
+                scene.layout = layout;
+                vec![make(scene, rows.min(19), cols, Choice { count: cols.min(4), is_normalized })]
+            }));
+        }
+    }
+    for packing in [Packing::Nf4, Packing::Fp8, Packing::Mxfp4] {
+        cases.push(Box::new(move |scene| vec![dequantize(scene, packing)]));
+    }
+    cases
+}
+
+fn clamped_glu(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let gate_up = scene.random(rows, 2 * cols, 5.0);
+    Op::ClampedGlu { out: destination(scene, rows, cols, Write::Set), gate_up, clamp: CLAMP }
+}
+
+fn clamped_glu_backward(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let (gate_up, dy) = (scene.random(rows, 2 * cols, 5.0), scene.random(rows, cols, 1.0));
+    Op::ClampedGluBackward { gate_up: scene.output(gate_up), dy, clamp: CLAMP }
+}
+
+/// Far from zero, and so coarse that there are ties.
+fn logits(scene: &mut Scene, rows: usize, cols: usize) -> Matrix {
+    let value = |row, col| 96.0 + (6.0 * random::signed(row as u64, col as u64)).round() / 2.0;
+    scene.table((rows, cols), scene.dtype, value)
+}
+
+fn route(scene: &mut Scene, rows: usize, cols: usize, choice: Choice) -> Op {
+    let logits = logits(scene, rows, cols);
+    Op::Route { weights: destination(scene, rows, cols, Write::Set), logits, choice }
+}
+
+fn route_backward(scene: &mut Scene, rows: usize, cols: usize, choice: Choice) -> Op {
+    let (logits, d_weights) = (logits(scene, rows, cols), scene.random(rows, cols, 1.0));
+    Op::RouteBackward { logits: scene.output(logits), d_weights, choice }
+}
+
+/// The weights of three experts, and `rows` different pairs.
+fn pairs(scene: &mut Scene, rows: usize) -> [Matrix; 2] {
+    let pair = |row: usize, col: usize| [(rows - row) / 2, row % 3][col] as f32;
+    [scene.random(rows, 3, 1.0), scene.table((rows, 2), DType::U32, pair)]
+}
+
+fn weigh(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let ([weights, pairs], x) = (pairs(scene, rows), scene.random(rows, cols, 1.0));
+    Op::Weigh { out: destination(scene, rows, cols, Write::Set), x, weights, pairs }
+}
+
+fn weigh_backward(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let ([weights, pairs], x) = (pairs(scene, rows), scene.random(rows, cols, 1.0));
+    let [d_weights, dy] = [3, cols].map(|cols| destination(scene, rows, cols, Write::Add));
+    Op::WeighBackward { d_weights, dy, x, weights, pairs }
+}
+
+/// Some slots are before `x`'s rows and some after them, and some rows have none of those.
+fn collect(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let slots = scene.table((rows, 3), DType::U32, |row, col| (3 * row + 2 * col) as f32);
+    let (out, x) = (destination(scene, rows, cols, Write::Add), scene.random(rows, cols, 1.0));
+    Op::Collect { out, x, slots, first: 2 }
+}
+
+fn scores(scene: &mut Scene, rows: usize) -> [Matrix; 2] {
+    let value = |head, row| 4.0 * random::signed(head as u64, row as u64);
+    [scene.table((HEADS, rows), DType::F32, value), scene.random(1, HEADS, 2.0)]
+}
+
+fn sink(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let ([lse, sinks], out) =
+        (scores(scene, rows), destination(scene, rows, HEADS * cols, Write::Add));
+    Op::Sink { out, lse: scene.output(lse), sinks }
+}
+
+fn sink_backward(scene: &mut Scene, rows: usize, cols: usize) -> Op {
+    let [lse, sinks] = scores(scene, rows);
+    let [out, d_out] = [(); 2].map(|()| scene.random(rows, HEADS * cols, 1.0));
+    scene.dtype = DType::F32;
+    Op::SinkBackward { d_sinks: destination(scene, 1, HEADS, Write::Add), d_out, out, lse, sinks }
+}
+
+/// Every finite code, over a run and a part of one.
+fn dequantize(scene: &mut Scene, packing: Packing) -> Op {
+    let mut bytes = Vec::new();
+    for run in 0..2 {
+        let is_nan = |code: u8| packing == Packing::Fp8 && code & 0x7f == 0x7f;
+        let codes = (0..packing.code_bytes(RUN)).map(|at| (37 * at + at / 256 + run) as u8);
+        bytes.extend(codes.map(|code| if is_nan(code) { 1 } else { code }));
+        for group in 0..RUN / packing.group() {
+            match packing {
+                Packing::Mxfp4 => bytes.push((120 + (group + run) % 9) as u8),
+                _ => bytes.extend((0.013 * (1 + group + run) as f32).to_le_bytes()),
+            }
+        }
+    }
+    let (runs, out) =
+        (scene.codes(&bytes, packing.run_bytes(), DType::E4M3), scene.blank(64, 38, scene.dtype));
+    Op::Dequantize { out: scene.output_within(out, 0.0), runs, packing }
+}

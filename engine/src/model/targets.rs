@@ -1,0 +1,86 @@
+//! The modules that an adapter is on, as a recipe names them and as PEFT does.
+
+use std::collections::BTreeSet;
+
+use super::{Model, last_part};
+use crate::lora::{self, ends_with};
+use crate::{Error, Lora, Result, Targets};
+
+impl Model {
+    /// The modules that can take an adapter.
+    fn projections(&self) -> impl Iterator<Item = &str> + Clone {
+        self.units.iter().flat_map(|unit| &unit.weights().modules).map(String::as_str)
+    }
+
+    fn is_adapted(&self, module: &str) -> bool {
+        self.lora().is_some_and(|lora| lora.targets.include(module))
+    }
+
+    pub(super) fn check_targets(&self) -> Result<()> {
+        let Some(Lora { targets, dropout, .. }) = self.lora() else { return Ok(()) };
+        let mut adapted = self.projections().filter(|module| self.is_adapted(module));
+        if *dropout > 0.0 && adapted.any(lora::is_parameter) {
+            return Err(Error::setup(
+                "lora.dropout cannot apply to experts or routers, as it cannot in PEFT",
+                "remove lora.dropout, or set lora.targets = [\"q_proj\", \"k_proj\", \"v_proj\", \"o_proj\"]",
+            ));
+        }
+        let Targets::Named(names) = targets else { return Ok(()) };
+        let is_half = |module: &str, name: &str| {
+            lora::halves(module).iter().flatten().any(|half| ends_with(half, name))
+        };
+        let problem = |name: &String| {
+            let mut plain = self.projections().filter(|module| !self.is_adapted(module));
+            if plain.any(|module| is_half(module, name)) {
+                return Some(format!(
+                    "the LoRA target {name:?} is half of the experts' {}, which takes one adapter",
+                    lora::GATE_UP
+                ));
+            }
+            let matches =
+                self.projections().any(|module| ends_with(module, name) || is_half(module, name));
+            (!matches)
+                .then(|| format!("the LoRA target {name:?} matches no projection of the model"))
+        };
+        let problem = match names.iter().find_map(problem) {
+            Some(problem) => problem,
+            None if names.is_empty() => "the list of LoRA targets is empty".into(),
+            None => return Ok(()),
+        };
+        let known = Vec::from_iter(self.projections().map(last_part).collect::<BTreeSet<_>>());
+        Err(Error::setup(problem, format!("choose lora.targets from {}", known.join(", "))))
+    }
+
+    /// The adapted modules, by their last names where every layer has them.
+    pub fn target_names(&self) -> Vec<String> {
+        self.shortest(self.projections(), last_part)
+    }
+
+    /// PEFT's `target_modules` and `target_parameters`.
+    pub(crate) fn peft_targets(&self) -> [Vec<String>; 2] {
+        let [modules, parameters] = [false, true]
+            .map(|kind| self.projections().filter(move |it| lora::is_parameter(it) == kind));
+        // In a mixture, PEFT would take the last name of a dense layer's projection for the experts'.
+        let is_ambiguous = |module: &str| self.config.mixture.is_some() && module.contains(".mlp.");
+        let modules =
+            self.shortest(modules, |it| if is_ambiguous(it) { it } else { last_part(it) });
+        let parameters = self.shortest(parameters, |it| it.find("mlp.").map_or(it, |at| &it[at..]));
+        let weight =
+            |name: String| if name.contains(".experts.") { name } else { name + ".weight" };
+        [modules, parameters.into_iter().map(weight).collect()]
+    }
+
+    /// Those of `modules` that are adapted, each by its `short` name unless one that is not has it too.
+    fn shortest<'a>(
+        &self,
+        modules: impl Iterator<Item = &'a str>,
+        short: impl Fn(&'a str) -> &'a str,
+    ) -> Vec<String> {
+        let (adapted, plain): (Vec<_>, Vec<_>) =
+            modules.partition(|module| self.is_adapted(module));
+        let partial: BTreeSet<_> = plain.into_iter().map(&short).collect();
+        let name =
+            |module| Some(short(module)).filter(|it| !partial.contains(it)).unwrap_or(module);
+        BTreeSet::from_iter(adapted.into_iter().map(name)).into_iter().map(String::from).collect()
+    }
+}

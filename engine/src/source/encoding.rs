@@ -1,0 +1,277 @@
+//! Tensors that are published quantised: finding their scales, and reading both.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use rpipe_devices::{DType, Packing};
+use rpipe_offload::{DiskFile, Queue};
+use safetensors::Dtype;
+use serde::Deserialize;
+
+use super::{AT_ONCE, convert};
+use crate::checkpoint::Stored;
+use crate::{Checkpoint, Result};
+
+const FP8_SCALES: &str = "_scale_inv";
+const NF4_STATE: &str = ".quant_state.bitsandbytes__nf4";
+const MXFP4_CODES: &str = "_blocks";
+/// The side of an FP8 checkpoint's blocks.
+const SIDE: usize = 128;
+
+/// A quantised tensor's codes and scales, as they are stored.
+pub(crate) struct Encoding {
+    codes: Stored,
+    scales: Stored,
+    kind: Kind,
+}
+
+enum Kind {
+    /// A scale for each square block of each `[rows, cols]`.
+    Fp8 { rows: usize, cols: usize },
+    /// A scale for each `block` of weights.
+    Nf4 { block: usize, nested: Option<Nested> },
+    /// The codes are those of each `[rows, cols]` transposed.
+    Mxfp4 { rows: usize, cols: usize },
+}
+
+/// bitsandbytes' double quantisation: a scale is `values[code] · its block's scale + offset`.
+struct Nested {
+    values: Vec<f32>,
+    scales: Stored,
+    block: usize,
+    offset: f32,
+}
+
+/// What bitsandbytes keeps as JSON.
+#[derive(Deserialize)]
+struct State {
+    blocksize: usize,
+    shape: [usize; 2],
+    nested_blocksize: Option<usize>,
+    nested_offset: Option<f32>,
+}
+
+impl Encoding {
+    /// Puts one tensor, of its values' shape, in the place of each quantised one and its companions.
+    pub fn fold(files: &mut Checkpoint) -> std::result::Result<(), String> {
+        type Read = fn(&mut Checkpoint, &str) -> Option<(Encoding, Vec<usize>)>;
+        let kinds: [(&str, &str, Read); 3] = [
+            (FP8_SCALES, "FP8 in blocks of 128 × 128", Self::fp8),
+            (NF4_STATE, "bitsandbytes NF4", Self::nf4),
+            (MXFP4_CODES, "MXFP4", Self::mxfp4),
+        ];
+        for (mark, what, read) in kinds {
+            for name in Vec::from_iter(
+                files.names().filter_map(|it| it.strip_suffix(mark).map(String::from)),
+            ) {
+                let (encoding, shape) = read(files, &name).ok_or_else(|| {
+                    format!("holds {name} with scales or shapes that are not those of {what}")
+                })?;
+                let stored = Stored { dtype: Dtype::BF16, shape, ..encoding.codes.clone() };
+                files.tensors.insert(name, Stored { encoding: Some(Arc::new(encoding)), ..stored });
+            }
+        }
+        Ok(())
+    }
+
+    fn fp8(files: &mut Checkpoint, name: &str) -> Option<(Self, Vec<usize>)> {
+        let codes = files.tensors.remove(name).filter(|it| it.dtype == Dtype::F8_E4M3)?;
+        let scales = files.tensors.remove(&format!("{name}{FP8_SCALES}"))?;
+        let (shape, (front, &[rows, cols])) =
+            (codes.shape.clone(), codes.shape.split_last_chunk()?);
+        let fits = cols.is_multiple_of(SIDE)
+            && scales.shape == [front, &[rows.div_ceil(SIDE), cols / SIDE]].concat()
+            && matches!(scales.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16);
+        fits.then_some((Self { codes, scales, kind: Kind::Fp8 { rows, cols } }, shape))
+    }
+
+    fn nf4(files: &mut Checkpoint, name: &str) -> Option<(Self, Vec<usize>)> {
+        let ends = ["", NF4_STATE, ".quant_map", ".absmax", ".nested_quant_map", ".nested_absmax"];
+        let [codes, state, table, scales, values, outer] =
+            ends.map(|end| files.tensors.remove(&format!("{name}{end}")));
+        let floats = |stored: Option<Stored>, count: usize| {
+            stored.filter(|it| it.dtype == Dtype::F32 && it.bytes.len() / 4 == count)
+        };
+        let state: State = serde_json::from_slice(files.mapped(&state?)).ok()?;
+        let (count, block) = (state.shape[0].checked_mul(state.shape[1])?, state.blocksize);
+        let codes =
+            codes.filter(|it| 2 * it.bytes.len() == count && count % Packing::Nf4.group() == 0)?;
+        let is_nf4 =
+            files.mapped(&floats(table, 16)?) == cast_slice::<_, u8>(&Packing::Nf4.table());
+        let blocks = (is_nf4 && block > 0 && block % Packing::Nf4.group() == 0)
+            .then(|| count.div_ceil(block))?;
+        let (scales, nested) = match state.nested_blocksize {
+            None => (floats(scales, blocks)?, None),
+            Some(block) => {
+                let values = bytemuck::pod_collect_to_vec(files.mapped(&floats(values, 256)?));
+                let outer = floats(outer, (block > 0).then(|| blocks.div_ceil(block))?)?;
+                let scales =
+                    scales.filter(|it| it.dtype == Dtype::U8 && it.bytes.len() == blocks)?;
+                (
+                    scales,
+                    Some(Nested { values, scales: outer, block, offset: state.nested_offset? }),
+                )
+            }
+        };
+        Some((Self { codes, scales, kind: Kind::Nf4 { block, nested } }, state.shape.into()))
+    }
+
+    fn mxfp4(files: &mut Checkpoint, name: &str) -> Option<(Self, Vec<usize>)> {
+        let [codes, scales] = [MXFP4_CODES, "_scales"].map(|end| {
+            files.tensors.remove(&format!("{name}{end}")).filter(|it| it.dtype == Dtype::U8)
+        });
+        let (codes, scales) = (codes?, scales?);
+        let [experts, cols, groups, 16] = codes.shape[..] else { return None };
+        let rows = groups.checked_mul(Packing::Mxfp4.group())?;
+        (scales.shape == codes.shape[..3]).then(|| {
+            (Self { codes, scales, kind: Kind::Mxfp4 { rows, cols } }, vec![experts, rows, cols])
+        })
+    }
+
+    pub fn packing(&self) -> Packing {
+        match self.kind {
+            Kind::Fp8 { .. } => Packing::Fp8,
+            Kind::Nf4 { .. } => Packing::Nf4,
+            Kind::Mxfp4 { .. } => Packing::Mxfp4,
+        }
+    }
+
+    /// The scales of some groups of its codes, as a run has them.
+    pub(super) fn scales(
+        &self,
+        queue: &mut Queue,
+        files: &[DiskFile],
+        groups: Range<usize>,
+    ) -> Result<Vec<u8>> {
+        let scales: Vec<f32> = match &self.kind {
+            Kind::Mxfp4 { .. } => return bytes(queue, files, &self.scales, groups),
+            &Kind::Fp8 { rows, cols } => {
+                let across = cols / SIDE;
+                let band = |group: usize| {
+                    let row = group / across;
+                    (row / rows * rows.div_ceil(SIDE) + row % rows / SIDE) * across
+                };
+                let first = band(groups.start);
+                let read =
+                    floats(queue, files, &self.scales, first..band(groups.end - 1) + across)?;
+                groups.map(|group| read[band(group) - first + group % across]).collect()
+            }
+            Kind::Nf4 { block, nested } => {
+                let each = block / Packing::Nf4.group();
+                let blocks = groups.start / each..groups.end.div_ceil(each);
+                let read = match nested {
+                    None => floats(queue, files, &self.scales, blocks.clone())?,
+                    Some(Nested { values, scales, block, offset }) => {
+                        let first = blocks.start / block;
+                        let outer =
+                            floats(queue, files, scales, first..blocks.end.div_ceil(*block))?;
+                        let codes = bytes(queue, files, &self.scales, blocks.clone())?;
+                        let scale = |(at, code): (usize, u8)| {
+                            values[usize::from(code)] * outer[at / block - first] + offset
+                        };
+                        blocks.clone().zip(codes).map(scale).collect()
+                    }
+                };
+                groups.map(|group| read[group / each - blocks.start]).collect()
+            }
+        };
+        Ok(cast_slice(&scales).to_vec())
+    }
+
+    /// The codes and the scales of some groups.
+    fn groups(
+        &self,
+        queue: &mut Queue,
+        files: &[DiskFile],
+        groups: Range<usize>,
+    ) -> Result<[Vec<u8>; 2]> {
+        let size = self.packing().code_bytes(self.packing().group());
+        let codes = bytes(queue, files, &self.codes, groups.start * size..groups.end * size)?;
+        Ok([codes, self.scales(queue, files, groups)?])
+    }
+
+    /// Fills `out` with the values of some elements.
+    pub(super) fn read(
+        &self,
+        queue: &mut Queue,
+        files: &[DiskFile],
+        elements: Range<usize>,
+        out: &mut [u8],
+        dtype: DType,
+    ) -> Result<()> {
+        let (packing, mut done) = (self.packing(), 0);
+        while done < elements.len() {
+            let start = elements.start + done;
+            let rest = start..elements.end.min(start + AT_ONCE);
+            let (first, values) = match self.kind {
+                Kind::Mxfp4 { rows, cols } => self.transposed(queue, files, rest, (rows, cols))?,
+                _ => {
+                    let groups = rest.start / packing.group()..rest.end.div_ceil(packing.group());
+                    let mut values = vec![0.0; groups.len() * packing.group()];
+                    let [codes, scales] = self.groups(queue, files, groups.clone())?;
+                    packing.decode(&codes, &scales, &mut values);
+                    (groups.start * packing.group(), values)
+                }
+            };
+            let values = &values[start - first..values.len().min(elements.end - first)];
+            dtype.encode(values, &mut out[done * dtype.size()..][..values.len() * dtype.size()]);
+            done += values.len();
+        }
+        Ok(())
+    }
+
+    /// Whole rows of one expert's matrix that cover the start of `elements`, and where they start.
+    fn transposed(
+        &self,
+        queue: &mut Queue,
+        files: &[DiskFile],
+        elements: Range<usize>,
+        (rows, cols): (usize, usize),
+    ) -> Result<(usize, Vec<f32>)> {
+        const GROUP: usize = Packing::Mxfp4.group();
+        let (matrix, down) = (elements.start / (rows * cols), rows / GROUP);
+        let [codes, scales] =
+            self.groups(queue, files, matrix * cols * down..(matrix + 1) * cols * down)?;
+        let (first, band) = (matrix * rows * cols, GROUP * cols);
+        let bands =
+            (elements.start - first) / band..(elements.end - first).div_ceil(band).min(down);
+        let (mut values, mut column) = (vec![0.0; bands.len() * band], [0.0; GROUP]);
+        for (at, values) in bands.clone().zip(values.chunks_mut(band)) {
+            for (col, group) in (at..).step_by(down).take(cols).enumerate() {
+                Packing::Mxfp4.decode(&codes[group * GROUP / 2..], &scales[group..], &mut column);
+                values[col..]
+                    .iter_mut()
+                    .step_by(cols)
+                    .zip(column)
+                    .for_each(|(to, value)| *to = value);
+            }
+        }
+        Ok((first + bands.start * band, values))
+    }
+}
+
+fn bytes(
+    queue: &mut Queue,
+    files: &[DiskFile],
+    stored: &Stored,
+    range: Range<usize>,
+) -> Result<Vec<u8>> {
+    let mut all = vec![0; range.len()];
+    queue.gather(&[stored.extent(files, range)], |_, at, bytes| {
+        all[at..][..bytes.len()].copy_from_slice(bytes)
+    })?;
+    Ok(all)
+}
+
+fn floats(
+    queue: &mut Queue,
+    files: &[DiskFile],
+    stored: &Stored,
+    range: Range<usize>,
+) -> Result<Vec<f32>> {
+    let (size, mut values) = (stored.dtype.bitsize() / 8, vec![0.0; range.len()]);
+    let read = bytes(queue, files, stored, range.start * size..range.end * size)?;
+    convert(&read, stored.dtype, cast_slice_mut(&mut values), DType::F32);
+    Ok(values)
+}
