@@ -1,8 +1,8 @@
-"""Trains an adapter for SmolLM2-360M on plain and on quantised weights, and compares held-out losses.
+"""Trains adapters for SmolLM2-360M on plain and on quantised weights, and compares held-out losses.
 
-TRAIN and TEST are GSM8K's JSONL files, of "question" and "answer". The benchmark fails if fp8 is over
-1% from the plain run or nf4 over 5%, or if training gains less than 10%, which would make that an
-empty claim.
+TRAIN and TEST are GSM8K's JSONL files, of "question" and "answer". The benchmark fails if fp8 is
+over 1% from the plain run or nf4 over 5%, or if training gains less than 10%, which would make that
+an empty claim.
 """
 
 import argparse
@@ -13,12 +13,13 @@ from pathlib import Path
 
 from harness import arguments, finetune
 
+MODEL = "HuggingFaceTB/SmolLM2-360M"
 LIMITS = {"fp8": 0.01, "nf4": 0.05}
 
 
 def recipe(train: Path, quantize: str, steps: int) -> str:
     return f"""
-        model = {{ path = "HuggingFaceTB/SmolLM2-360M", chat_template = "none", quantize = "{quantize}" }}
+        model = {{ path = "{MODEL}", chat_template = "none", quantize = "{quantize}" }}
         data.train = {json.dumps(str(train.resolve()))}
         data.eval = "test.jsonl"
         data.columns = {{ prompt = "question", completion = "answer" }}

@@ -1,9 +1,9 @@
 """Records tiny quantised checkpoints, and what each format's own code makes of them.
 
 Run `python tests/reference/record_quantized.py` to write `quantized/` again; it also needs
-bitsandbytes, accelerate and xxhash. `model` is a Llama in bf16, and `nf4`, `nested` and `fp8` are the
-same model. `mxfp4` is a gpt-oss. Each `digests.json` has the XXH3 of every quantised tensor, widened
-to bf16 by bitsandbytes or by transformers.
+bitsandbytes, accelerate and xxhash. `model` is a Llama in bf16, and `nf4`, `nested` and `fp8` are
+the same model. `mxfp4` is a gpt-oss. Each `digests.json` has the XXH3 of every quantised tensor,
+widened to bf16 by bitsandbytes or by transformers.
 """
 
 import json
