@@ -4,7 +4,9 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rpipe_engine::{Blueprint, Cause, Class, Dealing, Forecast, Prefetch, Traffic, human_bytes};
+use rpipe_engine::{
+    Blueprint, Cause, Class, Dealing, Forecast, Packing, Prefetch, Traffic, human_bytes,
+};
 use rpipe_recipes::{Outline, SaveEvery};
 
 use crate::Recipe;
@@ -169,7 +171,8 @@ impl fmt::Display for Outlook {
             let copy = blueprint.cache().map(|(folder, bytes)| {
                 format!("; a copy of {} stays in {}", human_bytes(bytes), folder.display())
             });
-            writeln!(f, "         its projections are in {packing}{}", copy.unwrap_or_default())?;
+            let what = if packing == Packing::Mxfp4 { "experts" } else { "projections" };
+            writeln!(f, "         its {what} are in {packing}{}", copy.unwrap_or_default())?;
         }
         let what = model.lora().map_or("the whole model".into(), |lora| {
             let tables = lora.tables.modules().into_iter().map(|name| format!(" and {name}"));

@@ -1,4 +1,4 @@
-"""Plans the recipes beside this file for one 4090, and prints the table in docs/planning.md."""
+"""Plans the recipes beside this file for one 4090, and prints the figures in docs/large-jobs.md."""
 
 import argparse
 import json

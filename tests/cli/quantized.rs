@@ -45,7 +45,10 @@ fn published_weights_widen_as_their_own_code_does_on_the_host_and_on_the_device(
         train(&case, "widened", "plain", &[IN_BF16]);
         for tier in [&[][..], &NVME] {
             let stderr = train(&case, folder, "run", &[&[IN_BF16], tier].concat());
-            assert!(stderr.contains("its projections are in"), "{stderr}");
+            assert!(
+                stderr.contains(&format!(" are in {}", folder.replace("nested", "nf4"))),
+                "{stderr}"
+            );
             case.assert_same_run("plain");
         }
         let logits = |model| {
