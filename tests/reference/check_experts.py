@@ -1,4 +1,4 @@
-"""Checks that PEFT and transformers load what rpipe saves of mixtures of experts, and give its loss.
+"""Checks that PEFT and transformers load the mixtures that rpipe saves, and give its loss.
 
 Usage: python tests/reference/check_experts.py RPIPE. It trains the tiny models beside this file:
 adapters on several sets of targets, each of which is also merged, and every weight.
