@@ -43,6 +43,7 @@ pub(crate) fn load(
 impl Data {
     /// Fetches the model's small files, and reads the data as [`crate::Job::prepare`] does.
     pub fn new(recipe: &Recipe, mut observer: impl FnMut(Event)) -> Result<Self> {
+        recipe.needs_rows()?;
         let mut recipe = recipe.0.clone();
         let Subject { folder, limits, .. } = Subject::open(&mut recipe, &mut observer)?;
         let dataset = load(&recipe, folder.path(), limits, &mut observer)?;

@@ -54,10 +54,11 @@ pub fn evaluate(
     }
     let mut trainer =
         Trainer::load(job, &trainer::fetch_weights(job, &mut observer)?, None, &mut observer)?;
-    let Continue(evaluation) = Evaluation::of::<Infallible>(job, &mut trainer, |progress| {
-        observer(progress);
-        Continue(())
-    })?;
+    let Continue(evaluation) =
+        Evaluation::of::<Infallible>(job.held_out(), &mut trainer, |progress| {
+            observer(progress);
+            Continue(())
+        })?;
     trainer.poll_events(observer);
     Ok(evaluation)
 }

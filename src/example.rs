@@ -3,21 +3,37 @@
 use std::borrow::Cow;
 
 /// One row of training data.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Example<'a> {
     input_ids: Cow<'a, [u32]>,
     labels: Cow<'a, [Option<u32>]>,
+    weights: Option<Cow<'a, [f32]>>,
 }
 
 impl<'a> Example<'a> {
     /// As in transformers, there is a label for each token, unshifted; `None` is no target.
     pub fn new(input_ids: &'a [u32], labels: &'a [Option<u32>]) -> Self {
-        Self { input_ids: input_ids.into(), labels: labels.into() }
+        Self { input_ids: input_ids.into(), labels: labels.into(), weights: None }
     }
 
     /// As [`Example::new`], for a row that keeps its own tokens.
     pub fn owned(input_ids: Vec<u32>, labels: Vec<Option<u32>>) -> Self {
-        Self { input_ids: input_ids.into(), labels: labels.into() }
+        Self { input_ids: input_ids.into(), labels: labels.into(), weights: None }
+    }
+
+    /// Multiplies each target's loss by a weight, which is otherwise 1. There is one for each token,
+    /// as there is a label.
+    ///
+    /// A weight may be zero or negative. The batch's loss is still divided by its number of targets,
+    /// and not by the sum of their weights.
+    #[must_use]
+    pub fn with_weights(self, weights: impl Into<Cow<'a, [f32]>>) -> Self {
+        Self { weights: Some(weights.into()), ..self }
+    }
+
+    /// Its weights, if it was given any.
+    pub fn weights(&self) -> Option<&[f32]> {
+        self.weights.as_deref()
     }
 
     /// Its tokens.
@@ -30,11 +46,20 @@ impl<'a> Example<'a> {
         &self.labels
     }
 
+    /// For each token, whether it is a target. Nothing predicts the first.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = bool> {
+        self.labels.iter().enumerate().map(|(at, label)| at > 0 && label.is_some())
+    }
+
     pub(crate) fn from_data(example: rpipe_recipes::Example) -> Self {
         Self::owned(example.input_ids, example.labels)
     }
 
     pub(crate) fn for_engine(&self) -> rpipe_engine::Example<'_> {
-        rpipe_engine::Example { input_ids: &self.input_ids, labels: &self.labels }
+        rpipe_engine::Example {
+            input_ids: &self.input_ids,
+            labels: &self.labels,
+            weights: self.weights(),
+        }
     }
 }

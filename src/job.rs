@@ -95,9 +95,15 @@ impl Job {
         self.dataset.steps()
     }
 
-    /// The examples of `step`, counted from 1.
+    /// The examples of `step`, counted from 1. There are none if `data.train` is `"app"`.
     pub fn batch(&self, step: u64) -> Vec<Example<'_>> {
-        self.dataset.batch(step).into_iter().map(Example::from_data).collect()
+        let examples = self.recipe().needs_rows().map(|()| self.dataset.batch(step));
+        examples.into_iter().flatten().map(Example::from_data).collect()
+    }
+
+    /// The examples of `data.eval` or `data.eval_share`, for [`crate::Trainer::evaluate`].
+    pub fn held_out(&self) -> impl ExactSizeIterator<Item = Example<'_>> {
+        self.dataset.held_out().map(Example::from_data)
     }
 
     /// The learning rate of `step`, counted from 1.

@@ -26,6 +26,7 @@
 mod budgets;
 mod data;
 mod disk_costs;
+mod doctor;
 mod error;
 mod evaluate;
 mod evaluation;
@@ -42,6 +43,7 @@ mod report;
 mod room;
 mod run;
 mod save;
+mod simulate;
 mod site;
 mod subject;
 mod trace;
@@ -50,6 +52,7 @@ mod trainer;
 mod workers;
 
 pub use data::Data;
+pub use doctor::{Diagnosis, DoctorOptions, doctor};
 pub use error::{Error, ErrorKind};
 pub use evaluate::{EvaluateOptions, evaluate};
 pub use evaluation::Evaluation;
@@ -59,7 +62,13 @@ pub use generate::{GenerateOptions, Generation, generate};
 pub use job::Job;
 pub use merge::{MergeOptions, merge};
 pub use plan::Plan;
-pub use recipe::Recipe;
+pub use recipe::{Recipe, RecipeBuilder};
 pub use run::{EarlierRun, Outcome, Run, StopHandle};
+pub use simulate::{Simulation, simulate};
 pub use trace::Trace;
 pub use trainer::{StepHandle, StepReport, Trainer};
+
+/// The manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct Manual;

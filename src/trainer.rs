@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// its scratch file.
 pub struct Trainer {
     pub(crate) engine: rpipe_engine::Trainer,
+    /// How many rows an evaluation takes at a time.
+    pub(crate) batch_size: usize,
     base: Base,
     /// What is saved beside the weights.
     companions: Vec<SavedFile>,
@@ -56,7 +58,8 @@ impl Trainer {
             (Arc::clone(&job.outlook.blueprint), workers::open(&job.devices)?);
         let start = Start { weights, adapter: job.start.as_ref(), resume };
         let engine = rpipe_engine::Trainer::new(blueprint, devices, start, settings)?;
-        let mut trainer = Self { engine, base: job.base.clone(), companions };
+        let mut trainer =
+            Self { engine, batch_size: train.batch_size, base: job.base.clone(), companions };
         trainer.poll_events(observer);
         Ok(trainer)
     }
@@ -177,7 +180,7 @@ impl fmt::Debug for StepHandle {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct StepReport {
-    /// The mean cross-entropy of its targets.
+    /// The mean cross-entropy of its targets, each times any weight that it has.
     pub loss: f64,
     /// The norm of its gradient, before clipping.
     pub grad_norm: f64,

@@ -183,7 +183,8 @@ impl Run {
         let ids: Vec<_> = (0..self.rows * ROW_LENGTH).map(token).collect();
         let labels: Vec<_> = ids.iter().copied().map(Some).collect();
         let rows = ids.chunks(ROW_LENGTH).zip(labels.chunks(ROW_LENGTH));
-        let rows: Vec<_> = rows.map(|(input_ids, labels)| Example { input_ids, labels }).collect();
+        let rows: Vec<_> =
+            rows.map(|(input_ids, labels)| Example { input_ids, labels, weights: None }).collect();
 
         let (mut running, mut losses_at) = (None, Vec::new());
         for step in 0..TIMED_STEPS + 3 {

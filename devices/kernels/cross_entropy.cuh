@@ -33,8 +33,8 @@ DEVICE ExpSum over_block(ExpSum own) {
     return other.over_lanes(LOSS_WARPS);
 }
 
-REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, View<float> losses,
-            float scale, i64 cols) {
+REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, View<float> weights,
+            View<float> losses, float common, i64 cols) {
     const i64 row = blockIdx.x, first = threadIdx.x * CHUNK, step = LOSS_THREADS * CHUNK;
     const i64 label = load(labels.at(row, 0));
     if (label >= cols) return trap();
@@ -56,7 +56,7 @@ REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, Vi
     }
     total = over_block(total);
 
-    const float inverse = 1.0f / total.sum;
+    const float inverse = 1.0f / total.sum, scale = common * load(weights.at(row, 0));
     for (i64 col = first; col < cols; col += step) {
         Chunk chunk = load_chunk(logits.at(row, col), cols - col);
         UNROLL

@@ -98,9 +98,10 @@ pub enum Op {
     /// `out[rows[r]] = x[r]`. `rows` is u32 `[x.rows, 1]`, with no repeats; other rows are kept.
     Scatter { out: Matrix, x: Matrix, rows: Matrix },
     /// `losses[r][0] = logsumexp(logits[r]) − logits[r][labels[r]]`, and `losses[r][1]` is 1 if no
-    /// logit is above the label's, or else 0. `logits` is replaced with `scale · (softmax − one-hot)`.
-    /// `labels` is u32 `[rows, 1]`, and `losses` f32 `[rows, 2]`.
-    CrossEntropy { logits: Matrix, labels: Matrix, losses: Matrix, scale: f32 },
+    /// logit is above the label's, or else 0. `logits[r]` is replaced with
+    /// `scale · weights[r] · (softmax − one-hot)`. `labels` is u32 `[rows, 1]`, `weights` f32
+    /// `[rows, 1]`, and `losses` f32 `[rows, 2]`.
+    CrossEntropy { logits: Matrix, labels: Matrix, weights: Matrix, losses: Matrix, scale: f32 },
     /// `out[r][c] (+)= x[r][c] / (1 − probability)` where
     /// `random::unit(key, (first_row + r) · cols + c) ≥ probability`, and `(+)= 0` elsewhere.
     Dropout { out: Matrix, x: Matrix, probability: f32, key: u64, first_row: u64, write: Write },

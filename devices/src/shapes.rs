@@ -188,8 +188,9 @@ impl Op {
             }
             Self::Gather { out, x, rows } => picks(out, x, rows),
             Self::Scatter { out, x, rows } => picks(x, out, rows),
-            Self::CrossEntropy { logits, labels, losses, .. } => {
+            Self::CrossEntropy { logits, labels, weights, losses, .. } => {
                 float(logits)
+                    && is(weights, logits.rows, 1, DType::F32)
                     && is(labels, logits.rows, 1, DType::U32)
                     && is(losses, logits.rows, 2, DType::F32)
             }

@@ -14,6 +14,8 @@ pub struct Example<'a> {
     pub input_ids: &'a [u32],
     /// For each token, what the tokens before it should predict, if it is a target.
     pub labels: &'a [Option<u32>],
+    /// For each token, what its loss is multiplied by, if that is not 1.
+    pub weights: Option<&'a [f32]>,
 }
 
 /// Consecutive examples of a step.
@@ -27,6 +29,8 @@ pub(crate) struct MicroBatch {
     /// The tokens whose successors are targets, and those targets.
     target_rows: Vec<u32>,
     labels: Vec<u32>,
+    /// Of each target's loss.
+    pub weights: Vec<f32>,
 }
 
 /// A micro-batch's description, on a device.
@@ -40,6 +44,8 @@ pub(crate) struct BatchView {
     pub target_rows: Matrix,
     /// u32 `[targets, 1]`.
     pub labels: Matrix,
+    /// f32 `[targets, 1]`.
+    pub weights: Matrix,
 }
 
 /// What a router hands to each group of its experts, after the hidden state. A dense model's has no
@@ -88,20 +94,30 @@ pub(crate) fn group(lengths: impl Iterator<Item = usize>, limit: usize) -> Vec<R
 
 /// Refuses what the model or the planned buffers cannot take.
 pub(crate) fn check(examples: &[Example], vocabulary: usize, longest: usize) -> Result<()> {
-    for (index, Example { input_ids, labels }) in examples.iter().enumerate() {
+    if examples.is_empty() {
+        return Err(Error::setup("the batch is empty", "give it at least one example"));
+    }
+    for (index, Example { input_ids, labels, weights }) in examples.iter().enumerate() {
         let refuse = |problem: String, help: &str| {
-            Err(Error::setup(format!("example {index} of the step {problem}"), help))
+            Err(Error::setup(format!("example {index} of the batch {problem}"), help))
         };
         let length = input_ids.len();
         if length == 0 || labels.len() != length {
             let problem = format!("has {length} tokens and {} labels", labels.len());
             return refuse(problem, "give at least one token, and a label for each");
         }
+        if let Some(weights) = weights.filter(|it| it.len() != length) {
+            let problem = format!("has {length} tokens and {} weights", weights.len());
+            return refuse(problem, "give a weight for each token, even one that is no target");
+        }
+        if let Some(weight) = weights.iter().copied().flatten().find(|it| !it.is_finite()) {
+            return refuse(format!("has a weight of {weight}"), "give finite weights");
+        }
         if length > longest {
             let problem = format!("has {length} tokens, and the run was planned for {longest}");
             return refuse(
                 problem,
-                "shorten it: buffers are sized for the longest row of data.train",
+                "shorten it, or set data.train = \"app\" to size the buffers for data.max_length",
             );
         }
         let mut ids = input_ids.iter().chain(labels.iter().flatten());
@@ -112,7 +128,7 @@ pub(crate) fn check(examples: &[Example], vocabulary: usize, longest: usize) -> 
     }
     if !examples.iter().any(|example| example.labels[1..].iter().any(Option::is_some)) {
         let help = "label at least one token that is not the first of its example";
-        return Err(Error::setup("the step has no target token", help));
+        return Err(Error::setup("the batch has no target token", help));
     }
     Ok(())
 }
@@ -138,6 +154,7 @@ impl BatchView {
             bounds: carver.matrix(tokens, 2, DType::U32),
             target_rows: carver.matrix(targets, 1, DType::U32),
             labels: carver.matrix(targets, 1, DType::U32),
+            weights: carver.matrix(targets, 1, DType::F32),
         }
     }
 }
@@ -160,10 +177,11 @@ impl MicroBatch {
         let start = self.ids.len() as u32;
         self.ids.extend(example.input_ids);
         self.bounds.resize(self.ids.len(), [start, self.ids.len() as u32]);
-        for (row, label) in (start..).zip(&example.labels[1..]) {
+        for (at, label) in example.labels.iter().enumerate().skip(1) {
             if let Some(label) = label {
-                self.target_rows.push(row);
+                self.target_rows.push(start + at as u32 - 1);
                 self.labels.push(*label);
+                self.weights.push(example.weights.map_or(1.0, |weights| weights[at]));
             }
         }
     }
@@ -190,7 +208,8 @@ impl MicroBatch {
             row.copy_from_slice(bytemuck::cast_slice(&angles[position * head_dim..][..head_dim]));
         }
         let mut at = self.tokens() * head_dim * size_of::<f32>();
-        for words in [self.bounds.as_flattened(), &self.target_rows, &self.labels] {
+        let weights = bytemuck::cast_slice(&self.weights);
+        for words in [self.bounds.as_flattened(), &self.target_rows, &self.labels, weights] {
             at = at.next_multiple_of(rpipe_devices::ALIGN);
             bytes[at..][..size_of_val(words)].copy_from_slice(bytemuck::cast_slice(words));
             at += size_of_val(words);

@@ -31,6 +31,8 @@ pub(crate) struct Totals {
     pub loss: f64,
     /// How many targets were the likeliest token.
     pub hits: usize,
+    /// In an evaluation, for each micro-batch, the log-probability of each target.
+    log_probs: Vec<Vec<f32>>,
     /// For each unit, the sum of the squares of its gradient.
     pub squares: Vec<f64>,
     /// What each target's loss was multiplied by, if it was. It is set before the norm is read.
@@ -39,7 +41,8 @@ pub(crate) struct Totals {
 
 impl Step {
     pub fn new(index: u64, purpose: Purpose, micros: Vec<MicroBatch>, units: usize) -> Self {
-        let totals = Totals { loss: 0.0, hits: 0, squares: vec![0.0; units], loss_scale: None };
+        let (log_probs, squares) = (vec![Vec::new(); micros.len()], vec![0.0; units]);
+        let totals = Totals { loss: 0.0, hits: 0, log_probs, squares, loss_scale: None };
         Self {
             index,
             purpose,
@@ -50,6 +53,17 @@ impl Step {
             updated: OnceLock::new(),
             is_updating: AtomicBool::new(false),
             log: None,
+        }
+    }
+
+    /// Takes in a micro-batch's loss and hit for each target.
+    pub fn tally(&self, micro: usize, losses: &[[f32; 2]]) {
+        let (weighed, mut totals) = (losses.iter().zip(&self.micros[micro].weights), self.totals());
+        totals.loss +=
+            weighed.map(|([loss, _], weight)| f64::from(*loss) * f64::from(*weight)).sum::<f64>();
+        totals.hits += losses.iter().filter(|[_, hit]| *hit == 1.0).count();
+        if self.purpose == Purpose::Evaluation {
+            totals.log_probs[micro] = losses.iter().map(|[loss, _]| -loss).collect();
         }
     }
 
@@ -122,6 +136,12 @@ impl StepHandle {
         score.hits += totals.hits;
         score.targets += self.step.targets;
         Ok(())
+    }
+
+    /// Waits for an evaluation, and gives the log-probability of each of its targets, in order.
+    pub fn log_probs(&self) -> Result<Vec<f32>> {
+        self.loss()?;
+        Ok(self.step.totals().log_probs.concat())
     }
 
     /// Waits for the loss alone.

@@ -168,7 +168,7 @@ impl Trainer {
     }
 
     /// Starts a batch's forward passes alone, on the weights that have every committed update. It
-    /// changes no state. Of the handle, only the loss and the score can be read.
+    /// changes no state. The handle's report cannot be read.
     pub fn evaluate(&mut self, examples: &[Example]) -> Result<StepHandle> {
         let (step, plan) = self.plan(Purpose::Evaluation, examples)?;
         let handle = self.start(step, plan, examples)?;
@@ -227,15 +227,21 @@ impl Trainer {
         self.dispatcher.layout()
     }
 
-    /// Checks and packs a batch, waits until it is not too far ahead, and plans its passes.
-    fn plan(&mut self, purpose: Purpose, examples: &[Example]) -> Result<(Step, Plan)> {
+    /// Refuses what [`Trainer::forward_backward`] and [`Trainer::evaluate`] could not take now.
+    pub fn check(&self, examples: &[Example]) -> Result<()> {
         if self.open.is_some() {
             let help = "call `step` after each `forward_backward`, which takes a whole step's rows";
             return Err(Error::setup("the step before has not been committed", help));
         }
+        let Blueprint { model, capacity, .. } = &*self.state.blueprint;
+        batch::check(examples, model.config().vocabulary, *capacity)
+    }
+
+    /// Checks and packs a batch, waits until it is not too far ahead, and plans its passes.
+    fn plan(&mut self, purpose: Purpose, examples: &[Example]) -> Result<(Step, Plan)> {
+        self.check(examples)?;
         let blueprint = Arc::clone(&self.state.blueprint);
-        let Blueprint { model, hardware, micro_batch_tokens, capacity, .. } = &*blueprint;
-        batch::check(examples, model.config().vocabulary, *capacity)?;
+        let Blueprint { model, hardware, micro_batch_tokens, .. } = &*blueprint;
         self.finish_before((self.serial + 1).saturating_sub(STEPS_IN_FLIGHT))?;
         let ended = (self.steps + 1).saturating_sub(STEPS_IN_FLIGHT);
         let is_time = ended > 1 && ended == self.traced.len() as u64;

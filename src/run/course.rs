@@ -3,6 +3,7 @@
 use std::ops::ControlFlow::{Break, Continue};
 use std::time::Instant;
 
+use rpipe_engine::BEYOND_F16;
 use rpipe_recipes::{DeviceName, SaveEvery};
 use serde_json::Value;
 
@@ -13,7 +14,7 @@ use super::{Outcome, RESUME, StopHandle, Tell};
 use crate::error::{Error, Result};
 use crate::report::card::{Kind, card};
 use crate::report::html::html;
-use crate::{Evaluation, Event, Job, StepHandle, Trainer, fingerprint};
+use crate::{Evaluation, Event, Job, StepHandle, StepReport, Trainer, fingerprint};
 
 pub(super) struct Course<'a> {
     job: &'a Job,
@@ -108,6 +109,9 @@ impl<'a> Course<'a> {
             std::mem::replace(&mut self.logged_at, Instant::now()).elapsed().as_secs_f64();
         self.metrics.add_step(step, report, seconds, self.job.matrix_rate())?;
         self.unlogged = None;
+        if report.skipped {
+            warn_of_skip(step, report, self.tell);
+        }
         (self.tell)(Event::Stepped { step, report, seconds });
         self.trainer.poll_events(self.tell);
         Ok(())
@@ -126,7 +130,8 @@ impl<'a> Course<'a> {
             (self.tell)(progress);
             if stop.is_asked() { Break(()) } else { Continue(()) }
         };
-        let Continue(evaluation) = &Evaluation::of(self.job, &mut self.trainer, go_on)? else {
+        let Continue(evaluation) = &Evaluation::of(self.job.held_out(), &mut self.trainer, go_on)?
+        else {
             return Ok(false);
         };
         self.metrics.add_evaluation(step, evaluation)?;
@@ -217,4 +222,21 @@ impl<'a> Course<'a> {
     fn with_way_back(&self, error: Error) -> Error {
         if self.saved == 0 { error } else { error.and_then_try(RESUME) }
     }
+}
+
+fn warn_of_skip(step: u64, report: &StepReport, tell: Tell) {
+    let (problem, help) = match report.loss_scale {
+        Some(scale) if report.loss.is_finite() => (
+            format!("step {step} overflowed f16 at a loss scale of {scale}, so it was skipped"),
+            "later steps take a lower scale; if this happens often, use bf16",
+        ),
+        Some(_) => {
+            (format!("the loss of step {step} is not finite, so it was skipped"), BEYOND_F16)
+        }
+        None => (
+            format!("the gradient of step {step} is not finite, so it was skipped"),
+            "if this happens often, lower train.learning_rate",
+        ),
+    };
+    tell(Event::Warning { problem: &problem, help });
 }

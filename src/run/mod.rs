@@ -112,6 +112,7 @@ impl Run {
     ///
     /// `observer` is called from one thread at a time, which is not always the caller's.
     pub fn train(mut self, observer: impl FnMut(Event) + Send) -> Result<Outcome> {
+        self.recipe.needs_rows()?;
         let observer = Mutex::new(observer);
         let tell: Tell = &|event| observer.lock().unwrap_or_else(PoisonError::into_inner)(event);
         let mut folder = RunFolder::claim(&self.recipe, self.earlier)?;

@@ -295,10 +295,12 @@ fn cross_entropy(scene: &mut Scene, vocabulary: usize) -> Op {
     });
     let label = |row, _| (row * (vocabulary - 1) / (ROWS - 1)) as f32;
     let labels = scene.table((ROWS, 1), DType::U32, label);
+    let weights = scene.table((ROWS, 1), DType::F32, |row, _| 1.5 - 0.75 * row as f32);
     let losses = scene.blank(ROWS, 2, DType::F32);
     Op::CrossEntropy {
         logits: scene.output(logits),
         labels,
+        weights,
         losses: scene.output(losses),
         scale: 0.3,
     }

@@ -209,7 +209,7 @@ pub(super) fn clamped_glu_backward(gate_up: View, dy: View, Clamp { limit, slope
     });
 }
 
-pub(super) fn cross_entropy(logits: View, labels: View, losses: View, scale: f32) {
+pub(super) fn cross_entropy(logits: View, labels: View, weights: View, losses: View, scale: f32) {
     rows!(logits, |row, [values]| {
         let values = logits.edit(row, values);
         let label = labels.index(row, 0);
@@ -217,6 +217,9 @@ pub(super) fn cross_entropy(logits: View, labels: View, losses: View, scale: f32
         let sum = simd::exp_and_sum(values, largest);
         let hit = f32::from(picked == largest);
         losses.store(row, 0, &[sum.ln() + (largest - picked), hit], Write::Set);
+        let mut weight = [0.0];
+        weights.load(row, 0, &mut weight);
+        let scale = scale * weight[0];
         simd::scale(values, scale / sum);
         values[label] -= scale;
         logits.save(row, values);

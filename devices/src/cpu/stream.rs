@@ -246,8 +246,14 @@ fn run(op: Op) {
         }
         Op::Gather { out, x, rows } => rowwise::gather(out.into(), x.into(), rows.into()),
         Op::Scatter { out, x, rows } => rowwise::scatter(out.into(), x.into(), rows.into()),
-        Op::CrossEntropy { logits, labels, losses, scale } => {
-            rowwise::cross_entropy(logits.into(), labels.into(), losses.into(), scale);
+        Op::CrossEntropy { logits, labels, weights, losses, scale } => {
+            rowwise::cross_entropy(
+                logits.into(),
+                labels.into(),
+                weights.into(),
+                losses.into(),
+                scale,
+            );
         }
         Op::Dropout { out, x, probability, key, first_row, write } => {
             rowwise::dropout(out.into(), x.into(), probability, key, first_row, write);

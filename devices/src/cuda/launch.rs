@@ -220,10 +220,17 @@ impl<'a> Launcher<'a> {
                     &[&view(x), &view(angles), &sign, &heads, &divisor(turns), &shape(rows, half)],
                 )
             }
-            Op::CrossEntropy { logits, labels, losses, scale } => self.launch(
+            Op::CrossEntropy { logits, labels, weights, losses, scale } => self.launch(
                 &real("cross_entropy"),
                 Grid { across: logits.rows, down: 1, threads: LOSS_THREADS },
-                &[&view(logits), &view(labels), &view(losses), &scale, &logits.cols],
+                &[
+                    &view(logits),
+                    &view(labels),
+                    &view(weights),
+                    &view(losses),
+                    &scale,
+                    &logits.cols,
+                ],
             ),
             Op::Attention(forward) => self.attention("attention", forward, forward.q, &[], &[]),
             Op::AttentionBackward { forward, d_out, dq, dk, dv, delta } => {

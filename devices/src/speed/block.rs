@@ -214,7 +214,11 @@ impl Builder<'_> {
         let (logits, losses) =
             (self.matrix(targets, 32 * hidden), self.typed(targets, 2, DType::F32));
         let labels = rows.row_range(0..targets);
-        self.moves(Op::CrossEntropy { logits, labels, losses, scale: 1.0 }, &[logits, logits]);
+        let weights = self.typed(targets, 1, DType::F32);
+        self.moves(
+            Op::CrossEntropy { logits, labels, weights, losses, scale: 1.0 },
+            &[logits, logits],
+        );
     }
 
     fn attention(&mut self) {

@@ -26,7 +26,7 @@ fn after(dtype: DType, case: usize) -> Option<(&'static str, Vec<f32>)> {
         bench.filled(COLS, dtype, &values)
     });
     let [out, x, y] = floats.each_ref().map(|filled| filled.matrix);
-    let [angles, losses] = [22, 2].map(|cols| bench.random(ROWS, cols, F32).matrix);
+    let [angles, losses, weights] = [22, 2, 1].map(|cols| bench.random(ROWS, cols, F32).matrix);
     let rows =
         bench.filled(1, U32, &(0..ROWS).rev().map(|row| row as f32).collect::<Vec<_>>()).matrix;
     let bounds = bench.filled(2, U32, &[0.0, 30.0].repeat(30)).matrix;
@@ -54,7 +54,7 @@ fn after(dtype: DType, case: usize) -> Option<(&'static str, Vec<f32>)> {
         Op::SwiGluBackward { gate: out, up: x, dy: y },
         Op::Gather { out, x, rows },
         Op::Scatter { out, x, rows },
-        Op::CrossEntropy { logits: x, labels: rows, losses, scale: 1024.0 },
+        Op::CrossEntropy { logits: x, labels: rows, weights, losses, scale: 1024.0 },
         Op::Dropout { out, x, probability: 0.25, key: 1, first_row: 0, write: Set },
         Op::Dropout { out, x, probability: 0.25, key: 1, first_row: 0, write: Add },
     ];

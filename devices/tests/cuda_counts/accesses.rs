@@ -13,7 +13,8 @@ fn run_all_but_attention(bench: &mut Bench, dtype: DType) {
     let rows = bench.indices(&(0..TOKENS).rev().collect::<Vec<_>>(), 1);
     let mut matrix = |rows, cols, dtype| bench.carver.matrix(rows, cols, dtype);
     let [out, x, dy] = [(); 3].map(|()| matrix(TOKENS, WIDTH, dtype));
-    let [wide, angles, losses] = [WIDTH, 128, 2].map(|cols| matrix(TOKENS, cols, DType::F32));
+    let [wide, angles, weights, losses] =
+        [WIDTH, 128, 1, 2].map(|cols| matrix(TOKENS, cols, DType::F32));
     let (bias, sums) = (matrix(1, WIDTH, dtype), matrix(1, WIDTH, DType::F32));
     let (epsilon, write) = (1e-6, Write::Add);
     let mut ops = vec![
@@ -29,7 +30,7 @@ fn run_all_but_attention(bench: &mut Bench, dtype: DType) {
         Op::SwiGlu { out, gate: x, up: dy },
         Op::SwiGluBackward { gate: x, up: out, dy },
         Op::Dropout { out, x, probability: 0.1, key: 1, first_row: 0, write },
-        Op::CrossEntropy { logits: x, labels: rows, losses, scale: 1.0 },
+        Op::CrossEntropy { logits: x, labels: rows, weights, losses, scale: 1.0 },
     ];
     for group in [WIDTH, 128] {
         let [weight, sums] = [bias, sums].map(|row| row.col_range(0..group));

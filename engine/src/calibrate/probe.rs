@@ -25,7 +25,7 @@ impl Probe {
         let probe = |config: &ModelConfig, tokens: usize| {
             let row_length = (shape.row_length() as usize).clamp(2, tokens);
             let (input_ids, labels) = (&vec![0; row_length], &vec![Some(0); row_length]);
-            let examples = vec![Example { input_ids, labels }; tokens / row_length];
+            let examples = vec![Example { input_ids, labels, weights: None }; tokens / row_length];
             let micro = MicroBatch::pack(&examples, tokens).swap_remove(0);
             Self { model: model.with_config(config.clone()), micro, row_length }
         };

@@ -49,10 +49,7 @@ impl HostRunner {
                 state.host(from)?.read(|slot| state.put(queue, slot, to))
             }
             (Action::Tally { micro, losses }, _) => state.read(losses, |bytes| {
-                let losses = &cast_slice::<u8, [f32; 2]>(bytes)[..step.micros[*micro].targets()];
-                let mut totals = step.totals();
-                totals.loss += losses.iter().map(|[loss, _]| f64::from(*loss)).sum::<f64>();
-                totals.hits += losses.iter().filter(|[_, hit]| *hit == 1.0).count();
+                step.tally(*micro, &cast_slice(bytes)[..step.micros[*micro].targets()])
             }),
             (Action::Accumulate { chunk, micros, gradient, sum }, _) => {
                 accumulate(state, step, chunk.unit, micros, gradient, sum)

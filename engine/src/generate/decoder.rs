@@ -170,6 +170,7 @@ impl Decoder {
             bounds: buffers.bounds.matrix(tokens, 2, DType::U32),
             target_rows: no_targets,
             labels: no_targets,
+            weights: buffers.bounds.matrix(0, 1, DType::F32),
         };
         Ok((batch::activation(buffers.x, config, dtype, tokens), batch))
     }

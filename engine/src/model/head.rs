@@ -75,11 +75,17 @@ impl Unit for Head {
         for chunk in 0..chunks {
             let rows = targets * chunk / chunks..targets * (chunk + 1) / chunks;
             let logits = b.logits.row_range(0..rows.len());
-            let [normed, d_normed, labels, losses] =
-                [b.spare, b.d_normed, ops.batch.labels, ops.losses()?]
+            let [normed, d_normed, labels, weights, losses] =
+                [b.spare, b.d_normed, ops.batch.labels, ops.batch.weights, ops.losses()?]
                     .map(|m| m.row_range(rows.clone()));
             ops.product(logits, Set, 1.0, normed, weight.t())?;
-            ops.run(Op::CrossEntropy { logits, labels, losses, scale: ops.target_weight })?;
+            ops.run(Op::CrossEntropy {
+                logits,
+                labels,
+                weights,
+                losses,
+                scale: ops.target_weight,
+            })?;
             if ops.goal == Goal::Output {
                 continue;
             }

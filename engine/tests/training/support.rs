@@ -244,7 +244,9 @@ impl Job {
 }
 
 pub fn examples(rows: &[Row]) -> Vec<Example<'_>> {
-    rows.iter().map(|row| Example { input_ids: &row.ids, labels: &row.labels }).collect()
+    rows.iter()
+        .map(|row| Example { input_ids: &row.ids, labels: &row.labels, weights: None })
+        .collect()
 }
 
 /// The files of the result.

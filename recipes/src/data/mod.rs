@@ -149,7 +149,7 @@ impl Dataset {
                 };
                 (parts, summary.end_of_turn, warnings)
             }
-            DataSource::Random => {
+            DataSource::Random | DataSource::App => {
                 let random = Examples::random(Random::new(recipe, limits)?);
                 ([random, Examples::none()], BTreeMap::new(), Vec::new())
             }

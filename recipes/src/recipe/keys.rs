@@ -131,3 +131,39 @@ fn meant(section: &str, name: &str) -> Option<&'static str> {
 fn split(key: &str) -> (&str, &str) {
     key.split_once('.').unwrap_or(("", key))
 }
+
+#[cfg(test)]
+mod tests {
+    use toml::Value;
+
+    use crate::Recipe;
+
+    /// The keys in the manual's tables, each with its default if that is a value.
+    fn documented() -> Vec<(String, Option<Value>)> {
+        let page = std::fs::read_to_string("../docs/recipe.md").unwrap();
+        let mut keys = Vec::new();
+        for (section, rest) in page.split("\n## `[").filter_map(|it| it.split_once("]`\n")) {
+            let rows = rest.split("\n## ").next().unwrap().lines();
+            for (key, rest) in rows.filter_map(|it| it.strip_prefix("| `")?.split_once("` | ")) {
+                let default = rest.strip_prefix('`').and_then(|it| it.split('`').next());
+                keys.push((format!("{section}.{key}"), default.and_then(|it| it.parse().ok())));
+            }
+        }
+        keys
+    }
+
+    #[test]
+    fn the_manual_has_every_key_and_its_default() {
+        let (mut found, mut known) = (documented(), super::KEYS.to_vec());
+        found.sort_by(|a, b| a.0.cmp(&b.0));
+        known.sort();
+        assert_eq!(Vec::from_iter(found.iter().map(|it| it.0.as_str())), known);
+
+        let least = [("model.path", "owner/name"), ("data.train", "random")];
+        let least = least.map(|(key, value)| (key.to_string(), Value::from(value)));
+        let defaults = found.into_iter().filter_map(|(key, default)| Some((key, default?)));
+        let stated = Vec::from_iter(least.iter().cloned().chain(defaults));
+        assert!(stated.len() > 25);
+        assert_eq!(Recipe::of(&stated).unwrap().to_toml(), Recipe::of(&least).unwrap().to_toml());
+    }
+}

@@ -40,6 +40,11 @@ impl Recipe {
         resolve::recipe(&settings::Settings::read(path.as_ref(), overrides)?)
     }
 
+    /// A recipe of these keys alone, each applied as an override is.
+    pub fn of(values: &[(String, toml::Value)]) -> Result<Self> {
+        resolve::recipe(&settings::Settings::of(values)?)
+    }
+
     /// The recipe with every default filled in. It loads back to the same job from any folder.
     pub fn to_toml(&self) -> String {
         write::recipe(self)

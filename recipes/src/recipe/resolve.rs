@@ -101,6 +101,11 @@ fn data(settings: &Settings) -> Result<Data> {
     let train = settings.required("data.train", "under [data], set train to a data file")?;
     let train = match train.value.as_str() {
         Some("random") => DataSource::Random,
+        Some("app") if settings.get("train.steps").is_none() => {
+            let help = "set train.steps, which the plan and the learning rate's curve go by";
+            return Err(train.error("is \"app\", whose rows have no epochs", help));
+        }
+        Some("app") => DataSource::App,
         _ => DataSource::Files(files(train)?),
     };
     Ok(Data {
@@ -130,8 +135,11 @@ fn eval(settings: &Settings, train: &DataSource) -> Result<Option<Eval>> {
             return Err(eval.error("is not a file", "to hold out a share, set data.eval_share"));
         }
         (Some(eval), None) => Eval::Files(files(eval)?),
-        (None, Some(share)) if *train == DataSource::Random => {
-            return Err(share.error("has no meaning, as data.train is \"random\"", "remove it"));
+        (None, Some(share)) if !matches!(train, DataSource::Files(_)) => {
+            let word = if *train == DataSource::App { "app" } else { "random" };
+            return Err(
+                share.error(&format!("has no meaning, as data.train is {word:?}"), "remove it")
+            );
         }
         (None, Some(share)) => Eval::Share(
             share.number("a number above 0 and below 1, such as 0.05", |x| x > 0.0 && x < 1.0)?,

@@ -17,6 +17,9 @@ const RIVALS: [[&str; 2]; 3] = [
     ["train.warmup_ratio", "train.warmup_steps"],
 ];
 
+/// What a recipe with no file is called.
+const UNNAMED: &str = "recipe";
+
 /// Every key that the user set, all of them known.
 pub(super) struct Settings {
     pub file: PathBuf,
@@ -26,18 +29,34 @@ pub(super) struct Settings {
 
 impl Settings {
     pub fn read(file: &Path, overrides: &[String]) -> Result<Self> {
-        let working_folder = std::env::current_dir().map_err(|cause| {
-            Error::new(format!("the working folder is gone: {cause}"), "change to another folder")
-        })?;
-        let mut settings = Self { file: file.to_owned(), working_folder, by_key: BTreeMap::new() };
+        let mut settings = Self::empty(file)?;
         settings.add_file()?;
         for assignment in overrides {
             settings.add_override(assignment)?;
         }
-        for setting in settings.by_key.values() {
+        settings.checked()
+    }
+
+    pub fn of(values: &[(String, Value)]) -> Result<Self> {
+        let mut settings = Self::empty(Path::new(UNNAMED))?;
+        for (key, value) in values {
+            settings.replace(key, value.clone(), None, UNNAMED.into());
+        }
+        settings.checked()
+    }
+
+    fn empty(file: &Path) -> Result<Self> {
+        let working_folder = std::env::current_dir().map_err(|cause| {
+            Error::new(format!("the working folder is gone: {cause}"), "change to another folder")
+        })?;
+        Ok(Self { file: file.to_owned(), working_folder, by_key: BTreeMap::new() })
+    }
+
+    fn checked(self) -> Result<Self> {
+        for setting in self.by_key.values() {
             keys::check(&setting.key).map_err(|error| error.at(&setting.place))?;
         }
-        Ok(settings)
+        Ok(self)
     }
 
     fn add_file(&mut self) -> Result<()> {
@@ -74,11 +93,20 @@ impl Settings {
             let help = "write --set section.key=value, such as --set train.steps=10";
             return Err(Error::new("there is no value", help).at(place));
         };
-        let (mut key, typed) = (key.trim(), typed.trim());
-        let mut value = typed.parse().unwrap_or_else(|_| Value::from(typed));
-        let mut typed =
-            (value.as_str().is_none_or(|text| text == typed)).then(|| typed.to_string());
+        let typed = typed.trim();
+        let value = typed.parse().unwrap_or_else(|_| Value::from(typed));
+        let typed = (value.as_str().is_none_or(|text| text == typed)).then(|| typed.to_string());
+        self.replace(key.trim(), value, typed, place);
+        Ok(())
+    }
 
+    fn replace(
+        &mut self,
+        mut key: &str,
+        mut value: Value,
+        mut typed: Option<String>,
+        place: String,
+    ) {
         // `data.columns.prompt=question` changes one entry of a table and keeps the others.
         if let Some((table_key @ ("data.columns" | "model.template_args"), entry)) =
             key.rsplit_once('.')
@@ -93,7 +121,6 @@ impl Settings {
         }
         let (key, base) = (key.to_string(), self.working_folder.clone());
         self.by_key.insert(key.clone(), Setting { key, value, place, base, typed });
-        Ok(())
     }
 
     pub fn required(&self, key: &str, help: &str) -> Result<&Setting> {

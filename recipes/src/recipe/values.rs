@@ -191,6 +191,8 @@ pub enum DataSource {
     Files(Vec<PathBuf>),
     /// Seeded rows of `max_length` tokens, for benchmarks.
     Random,
+    /// An app gives them, step by step. The run is planned as for [`DataSource::Random`].
+    App,
 }
 
 /// The rows that are held out.

@@ -49,6 +49,7 @@ fn model(model: &Model) -> Keys {
 fn data(data: &Data) -> Keys {
     let train = match &data.train {
         DataSource::Random => text("random"),
+        DataSource::App => text("app"),
         DataSource::Files(paths) => files(paths),
     };
     let columns = data.columns.iter().map(|(key, field)| (key.to_string(), field.as_str().into()));

@@ -29,9 +29,8 @@ impl Failure {
     }
 }
 
-impl<E: Into<rpipe::Error>> From<E> for Failure {
-    fn from(error: E) -> Self {
-        let error = error.into();
+impl From<rpipe::Error> for Failure {
+    fn from(error: rpipe::Error) -> Self {
         Self { kind: error.kind(), problem: error.to_string(), help: error.help().map(Into::into) }
     }
 }

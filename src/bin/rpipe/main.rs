@@ -21,7 +21,6 @@ use clap::{Args, Parser, Subcommand};
 use rpipe::{EarlierRun, Recipe};
 
 use failure::{Failure, Result};
-use simulate::{Schedule, Update};
 
 /// Fine-tune large language models on one machine with consumer GPUs.
 #[derive(Parser)]
@@ -75,37 +74,9 @@ enum Command {
     /// Add a run's adapter to its base model, and save that as a Hugging Face folder
     Merge(merge::Arguments),
     /// Show a schedule's makespan and idle share, on given layer times
-    Simulate {
-        /// A TOML file of layer times
-        costs: PathBuf,
-        /// The schedule
-        #[arg(long, value_name = "NAME")]
-        schedule: Schedule,
-        /// How updates are applied
-        #[arg(long, value_name = "MODE", default_value = "exact")]
-        update: Update,
-        /// Also draw the schedule into this file
-        #[arg(long, value_name = "FILE")]
-        svg: Option<PathBuf>,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Simulate(simulate::Arguments),
     /// Show the devices, the libraries and the disk's speed, and check each GPU against the CPU
-    Doctor {
-        /// Instead, build every kernel for an architecture such as sm_89; needs no GPU
-        #[arg(long, value_name = "ARCH")]
-        compile: Option<String>,
-        /// The folder whose disk is timed, such as hardware.offload_dir
-        #[arg(long, value_name = "DIR", default_value = ".", conflicts_with = "compile")]
-        disk: PathBuf,
-        /// Also time each GPU operation in each precision, beside its roofline
-        #[arg(long, conflicts_with = "compile")]
-        speed: bool,
-        /// Print JSON
-        #[arg(long)]
-        json: bool,
-    },
+    Doctor(doctor::Arguments),
     /// Print a script that completes rpipe's commands and flags in a shell
     Completions(completions::Arguments),
 }
@@ -151,20 +122,15 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Eval(arguments) => eval::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
         Command::Merge(arguments) => merge::run(arguments),
-        Command::Simulate { costs, schedule, update, svg, json } => {
-            simulate::run(&costs, schedule, update, svg.as_deref(), format(json))
-        }
-        Command::Doctor { compile: Some(arch), json, .. } => doctor::compile(&arch, format(json)),
-        Command::Doctor { disk, speed, json, .. } => {
-            let speeds = if speed { doctor::Speeds::Timed } else { doctor::Speeds::Untimed };
-            doctor::examine(&disk, speeds, format(json))
-        }
+        Command::Simulate(arguments) => simulate::run(arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
     };
     done.map(|()| ExitCode::SUCCESS)
 }
 
 fn main() -> ExitCode {
-    let bug = |panic: Box<_>| Err(rpipe_engine::Error::from_panic(&*panic).into());
+    // The panic's own message has been printed by then.
+    let bug = |_| Err(Failure::running("a bug in rpipe: please report the panic above".into()));
     let ended = std::panic::catch_unwind(|| run(Arguments::parse().command)).unwrap_or_else(bug);
     ended.unwrap_or_else(Failure::report)
 }

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use indicatif::{FormattedDuration, HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use rpipe::{Event, StepReport};
-use rpipe_engine::BEYOND_F16;
 
 use crate::failure::{message, tell};
 
@@ -124,26 +123,7 @@ impl Training {
         self.flops += report.flops;
         self.seconds += seconds;
         self.first_and_last_loss.get_or_insert([report.loss; 2])[1] = report.loss;
-        if report.skipped {
-            self.skipped += 1;
-            let (problem, help) = match report.loss_scale {
-                Some(scale) if report.loss.is_finite() => (
-                    format!(
-                        "step {step} overflowed f16 at a loss scale of {scale}, so it was skipped"
-                    ),
-                    "later steps take a lower scale; if this happens often, use bf16",
-                ),
-                Some(_) => (
-                    format!("the loss of step {step} is not finite, so it was skipped"),
-                    BEYOND_F16,
-                ),
-                None => (
-                    format!("the gradient of step {step} is not finite, so it was skipped"),
-                    "if this happens often, lower train.learning_rate",
-                ),
-            };
-            self.bar.suspend(|| tell(&message("warning", &problem, Some(help))));
-        }
+        self.skipped += u64::from(report.skipped);
         let left = clock(self.seconds / self.shown as f64 * (self.steps - step) as f64);
         let status = format!("loss {:.4}, {:.0} tokens/s, {left} left", report.loss, self.rate());
         if self.bar.is_hidden() {
@@ -176,7 +156,7 @@ impl Training {
     }
 }
 
-pub fn human_flops(per_second: f64) -> String {
+fn human_flops(per_second: f64) -> String {
     let (unit, name) = if per_second < 1e12 { (1e9, "GFLOP/s") } else { (1e12, "TFLOP/s") };
     format!("{:.1} {name}", per_second / unit)
 }

@@ -1,0 +1,57 @@
+"""Fails if examples/embed.rs takes 2% longer than `rpipe finetune`, or saves other bytes.
+
+The model is small, so that the loop's own cost would show. Whole processes are timed, in turns, and
+each side's best counts, as the machine's speed drifts.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from flat import CONFIG
+from harness import arguments, run
+
+RECIPE = """
+    model = { path = ".", weights = "random" }
+    data = { train = "random", max_length = 128 }
+    train = { steps = 40, batch_size = 4 }
+    hardware = { devices = ["cpu"], vram = "1GiB", micro_batch_tokens = 128, round_size = 4 }
+    output.dir = "command"
+"""
+TURNS, SLOWER = 8, 1.02
+
+
+def seconds(command: list[Path | str]) -> float:
+    began = time.perf_counter()
+    run([str(word) for word in command])
+    return time.perf_counter() - began
+
+
+def main() -> None:
+    binary = arguments(argparse.ArgumentParser(description=__doc__)).rpipe
+    example = binary.parent / "examples/embed"
+    if not example.is_file():
+        sys.exit(f"there is no {example}: run `cargo build --release --examples`")
+    with tempfile.TemporaryDirectory() as folder:
+        recipe, own, turns = Path(folder, "recipe.toml"), Path(folder, "own"), []
+        recipe.write_text(RECIPE)
+        Path(folder, "config.json").write_text(json.dumps(CONFIG))
+        for _ in range(TURNS):
+            shutil.rmtree(own, ignore_errors=True)
+            command = seconds([binary, "finetune", recipe, "--overwrite"])
+            turns.append((command, seconds([example, recipe, own])))
+        results = [own, Path(folder, "command/adapter")]
+        if len({(it / "adapter_model.safetensors").read_bytes() for it in results}) > 1:
+            sys.exit("the two adapters differ")
+    command, loop = map(min, zip(*turns, strict=True))
+    print(f"the command takes {command:.2f} s, and the loop {loop:.2f} s: {loop / command:.3f}x")
+    if loop > SLOWER * command:
+        sys.exit("TARGET MISSED")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,149 @@
+//! A schedule's makespan and idle share, on given layer times.
+
+use std::fmt;
+use std::path::Path;
+
+use rpipe_recipes::CostFile;
+use rpipe_schedules::{Baseline, LayerTimes, Layout, Outcome, UpdateMode};
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result};
+
+/// How a schedule fared in [`simulate`].
+///
+/// Its `Display` is for people, and its wording may change.
+pub struct Simulation {
+    outcome: Outcome,
+    lines: Vec<String>,
+    report: Value,
+}
+
+impl Simulation {
+    /// What `rpipe simulate --json` prints.
+    pub fn to_json(&self) -> String {
+        format!("{:#}", self.report)
+    }
+
+    /// A picture of one step, with a row for each device.
+    pub fn to_svg(&self) -> String {
+        let Outcome { timeline, steps, .. } = &self.outcome;
+        timeline.to_svg(&(steps.start..steps.start + 1), &self.lines[0])
+    }
+}
+
+impl fmt::Display for Simulation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.lines.join("\n"))
+    }
+}
+
+impl fmt::Debug for Simulation {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_struct("Simulation").field("report", &self.report).finish_non_exhaustive()
+    }
+}
+
+/// Plays a schedule on the layer times in the TOML file `costs`.
+///
+/// `schedule` and `update` are the names that `rpipe simulate` takes, such as `auto` and `exact`.
+pub fn simulate(costs: impl AsRef<Path>, schedule: &str, update: &str) -> Result<Simulation> {
+    let path = costs.as_ref();
+    let file = CostFile::load(path)?;
+    let times = LayerTimes {
+        layers: file.layers,
+        layer: [file.forward_ms, file.backward_ms].map(|ms| ms / 1e3),
+        head: [file.head_forward_ms, file.head_backward_ms].map(|ms| ms / 1e3),
+        hop_seconds: file.hop_ms / 1e3,
+        speeds: file.speeds.clone(),
+        micro_batches: file.micro_batches,
+        update: match update {
+            "exact" => UpdateMode::Exact,
+            "delayed" => UpdateMode::Delayed,
+            _ => {
+                let problem = format!("there is no update mode {update:?}");
+                return Err(Error::setup(problem, "use exact or delayed"));
+            }
+        },
+    };
+    let (outcome, layout) = play(&times, &file, schedule, path)?;
+    let (makespan_ms, idle) = (1e3 * outcome.step_seconds(), outcome.idle());
+    let line = format!(
+        "{schedule}, {update} updates: {makespan_ms:.1} ms a step, {:.1}% idle",
+        100.0 * idle
+    );
+    let mut report =
+        json!({ "schedule": schedule, "update": update, "makespan_ms": makespan_ms, "idle": idle });
+    let mut lines = vec![line];
+    if let Some(Layout { partition, round_size, .. }) = layout {
+        let layers = |stages: &[std::ops::Range<usize>]| {
+            Vec::from_iter(stages.iter().map(|units| units.end.min(file.layers) - units.start))
+        };
+        let (forward, backward, slices) =
+            (layers(&partition.forward), layers(&partition.backward), partition.slices);
+        lines.push(format!("forward   {forward:?}\nbackward  {backward:?}"));
+        lines.push(format!("head slices: {slices}; micro-batches a round: {round_size}"));
+        report["stages"] = json!({ "forward": forward, "backward": backward });
+        (report["head_slices"], report["round_size"]) = (slices.into(), round_size.into());
+    }
+    Ok(Simulation { outcome, lines, report })
+}
+
+/// The last two schedules run the executor's own plans, and so have a layout.
+fn play(
+    times: &LayerTimes,
+    file: &CostFile,
+    schedule: &str,
+    path: &Path,
+) -> Result<(Outcome, Option<Layout>)> {
+    let (shown, stages) = (path.display(), &file.stages);
+    let needed = |list: &Option<Vec<usize>>, key: &str| {
+        list.clone().ok_or_else(|| {
+            Error::setup(
+                format!("{shown} has no stages.{key}, which the {schedule} schedule needs"),
+                format!("add `{key} = [...]` under [stages], with the layers of each stage, or use --schedule auto"),
+            )
+        })
+    };
+    let baseline = |baseline: Baseline, list, key| {
+        let (layers, devices, micros) =
+            (needed(list, key)?, times.speeds.len(), times.micro_batches);
+        if baseline.takes(devices, micros) {
+            return Ok((times.baseline(baseline, &layers), None));
+        }
+        Err(Error::setup(
+            format!(
+                "{shown}: {schedule} cannot cut {micros} micro-batches into {} equal groups",
+                micros / devices
+            ),
+            format!(
+                "set micro_batches to a multiple of devices, such as {}",
+                micros.next_multiple_of(devices)
+            ),
+        ))
+    };
+    let layout = match schedule {
+        "gpipe" => {
+            return baseline(Baseline::BreadthFirst, &stages.one_per_device, "one_per_device");
+        }
+        "1f1b" => {
+            return baseline(
+                Baseline::OneForwardOneBackward,
+                &stages.one_per_device,
+                "one_per_device",
+            );
+        }
+        "interleaved-1f1b" => return baseline(Baseline::Interleaved, &stages.looped, "looped"),
+        "looped-bfs" => return baseline(Baseline::BreadthFirst, &stages.looped, "looped"),
+        "round-robin" => times.round_robin(
+            &needed(&stages.forward, "forward")?,
+            &needed(&stages.backward, "backward")?,
+        ),
+        "auto" => times.plan(file.max_fused_layers),
+        _ => {
+            let help = "use gpipe, 1f1b, interleaved-1f1b, looped-bfs, round-robin or auto";
+            return Err(Error::setup(format!("there is no schedule {schedule:?}"), help));
+        }
+    };
+    let layout = layout.map_err(|cause| Error::failure(format!("cannot plan {shown}: {cause}")))?;
+    Ok((times.simulate(&layout), Some(layout)))
+}
