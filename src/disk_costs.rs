@@ -32,13 +32,17 @@ pub(crate) fn warn(outlook: &Outlook, observer: &mut dyn FnMut(Event)) {
     let size = outlook.blueprint.checkpoint_bytes();
     let needed = count * size + outlook.blueprint.saved_bytes();
     if count > 0 && needed + beside > free {
+        let fewer = match outlook.recipe.0.output.keep_checkpoints {
+            1 => "set output.save_every = \"never\"",
+            _ => "lower output.keep_checkpoints",
+        };
         let (size, needed, left) =
             (human_bytes(size), human_bytes(needed), human_budget(free.saturating_sub(beside)));
         observer(Event::Warning {
             problem: &format!(
                 "checkpoints need another disk: {count} at a time, of {size} each, and the result take {needed}, and this one has {left} to spare"
             ),
-            help: "set output.dir to a folder on a disk with that much free, or lower output.keep_checkpoints",
+            help: &format!("set output.dir to a folder on a disk with that much free, or {fewer}"),
         });
     }
 }
@@ -47,8 +51,8 @@ pub(crate) fn warn(outlook: &Outlook, observer: &mut dyn FnMut(Event)) {
 fn room(outlook: &Outlook) -> Option<(u64, u64)> {
     let (storage, folder) = (&outlook.blueprint.hardware.storage, &outlook.recipe.0.output.dir);
     if let Some(bytes) = storage.disk_bytes {
-        return Some((bytes, outlook.offloaded_bytes()));
+        return Some((bytes, outlook.lacking_bytes()));
     }
     let is_shared = storage.offload_dir.as_deref().is_some_and(|it| disk_of(it) == disk_of(folder));
-    Some((free_space(folder).ok()?, if is_shared { outlook.offloaded_bytes() } else { 0 }))
+    Some((free_space(folder).ok()?, if is_shared { outlook.lacking_bytes() } else { 0 }))
 }

@@ -4,9 +4,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rpipe_engine::{
-    Blueprint, Cause, Class, Dealing, Forecast, Packing, Prefetch, Traffic, human_bytes,
-};
+use rpipe_engine::{Blueprint, Cause, Class, Dealing, Forecast, Prefetch, Traffic, human_bytes};
 use rpipe_recipes::{Outline, SaveEvery};
 
 use crate::Recipe;
@@ -72,7 +70,7 @@ impl Outlook {
         let saved = self.saves(1.0).saturating_mul(self.blueprint.checkpoint_bytes());
         steps
             .saturating_add(saved)
-            .saturating_add(self.offloaded_bytes() + self.blueprint.saved_bytes())
+            .saturating_add(self.lacking_bytes() + self.blueprint.saved_bytes())
     }
 
     /// The scratch file, and the weights that rpipe quantises.
@@ -85,9 +83,15 @@ impl Outlook {
         self.blueprint.uses_disk && self.offloaded_bytes() > 0
     }
 
-    /// The folder and the bytes of the scratch file, if there is one.
+    /// The offload folder, if the run will need room there, and how much.
     pub fn scratch(&self) -> Option<(&Path, u64)> {
-        self.scratch_folder().map(|folder| (folder.as_path(), self.scratch_bytes))
+        let (folder, bytes) = (&self.blueprint.hardware.storage.offload_dir, self.lacking_bytes());
+        folder.as_deref().filter(|_| bytes > 0).map(|folder| (folder, bytes))
+    }
+
+    /// [`Outlook::offloaded_bytes`], without a copy that an earlier run has made.
+    pub fn lacking_bytes(&self) -> u64 {
+        self.scratch_bytes + self.blueprint.uncached_bytes()
     }
 
     /// The folder of the scratch file, if there is one.
@@ -169,10 +173,15 @@ impl fmt::Display for Outlook {
         writeln!(f, "model    {} ({family}) in {precision}", recipe.model.path)?;
         if let Some(packing) = model.packing() {
             let copy = blueprint.cache().map(|(folder, bytes)| {
-                format!("; a copy of {} stays in {}", human_bytes(bytes), folder.display())
+                format!(
+                    "; a copy of {} is made once, and stays in {}",
+                    human_bytes(bytes),
+                    folder.display()
+                )
             });
-            let what = if packing == Packing::Mxfp4 { "experts" } else { "projections" };
-            writeln!(f, "         its {what} are in {packing}{}", copy.unwrap_or_default())?;
+            let share = 100.0 * model.packed_parameters() as f64 / model.frozen_parameters() as f64;
+            let copy = copy.unwrap_or_default();
+            writeln!(f, "         {share:.0}% of its weights are in {packing}{copy}")?;
         }
         let what = model.lora().map_or("the whole model".into(), |lora| {
             let tables = lora.tables.modules().into_iter().map(|name| format!(" and {name}"));

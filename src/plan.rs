@@ -94,7 +94,7 @@ impl Plan {
             "rates": if blueprint.hardware.is_timed() { "calibrated" } else { "estimated" },
             "vram_bytes": blueprint.device_bytes(),
             "ram_bytes": blueprint.ram_bytes(),
-            "nvme_bytes": self.outlook.scratch_bytes,
+            "nvme_bytes": self.outlook.offloaded_bytes(),
             "workers": workers.collect::<Vec<_>>(),
             "micro_batch_tokens": blueprint.micro_batch_tokens,
             "round_size": blueprint.layout.round_size,
@@ -182,7 +182,7 @@ impl fmt::Display for Plan {
         let parts =
             Vec::from_iter(parts.map(|(name, bytes)| format!("{name} {}", human_bytes(bytes))));
         writeln!(f, "in RAM   {}", parts.join(", "))?;
-        if outlook.scratch_bytes == 0 {
+        if outlook.lacking_bytes() == 0 {
             let result = human_bytes(blueprint.saved_bytes());
             writeln!(f, "writes   only checkpoints and the result, which is {result}")?;
         }

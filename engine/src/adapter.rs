@@ -91,6 +91,20 @@ impl Adapter {
         if modules.is_empty() {
             return Err(refuse("belongs to weights with no LoRA tensor".into()));
         }
+        let is_one_expert = |module: &&str| {
+            module
+                .split_once(".experts.")
+                .is_some_and(|(_, rest)| rest.starts_with(char::is_numeric))
+        };
+        if modules.iter().any(is_one_expert) {
+            return Err(Error::setup(
+                format!(
+                    "{} has tensors for each expert apart, as transformers 4 had them",
+                    folder.display()
+                ),
+                "load it with PEFT under transformers 5 and save it again, which stacks them",
+            ));
+        }
         let parameters = Targets::Named(
             serde_json::from_value(config["target_parameters"].clone()).unwrap_or_default(),
         );

@@ -124,11 +124,15 @@ impl Checkpoint {
 
     /// An XXH3 of each tensor's name and bytes, in the order of the names, so that it does not depend
     /// on the shards. Above 1 GiB in all, it takes the same share from the start of each tensor.
-    /// Checkpoints store it, so it may not change.
+    /// A quantised tensor's scales follow its codes, in the same way. Checkpoints store it, so it may not change.
     pub fn digest(&self) -> Result<u128> {
         let all: usize = self.tensors.values().map(|stored| stored.bytes.len()).sum();
         let (mut digest, mut buffer) = (Xxh3::new(), vec![0; 1 << 20]);
-        for (name, Stored { file, bytes, .. }) in &self.tensors {
+        let pieces = self.tensors.iter().flat_map(|(name, stored)| {
+            let scales = stored.encoding.iter().flat_map(|it| it.stored_scales());
+            [stored].into_iter().chain(scales).map(move |it| (name, it))
+        });
+        for (name, Stored { file, bytes, .. }) in pieces {
             let path = &self.files[*file].0;
             let end = bytes.start + bytes.len().div_ceil(all.div_ceil(DIGESTED_BYTES).max(1));
             digest.update(name.as_bytes());
@@ -215,7 +219,7 @@ impl Checkpoint {
                 "{} does not hold {name} in {packing}, as its config.json says",
                 self.path.display()
             ),
-            "list that module in quantization_config.modules_to_not_convert, or use the model's bf16 checkpoint",
+            "list that module, or \"experts\" for all of those, in quantization_config.modules_to_not_convert, or use the model's bf16 checkpoint",
         ))
     }
 

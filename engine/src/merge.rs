@@ -14,13 +14,15 @@ use safetensors::Dtype;
 use crate::export::{self, Exported, Values};
 use crate::model::{EMBEDDING, HEAD};
 use crate::source::Piece;
-use crate::tensors::Tensor;
+use crate::tensors::{Part, Tensor};
 use crate::unit::Adapted;
 use crate::{Error, Folder, Result, Storage, Tuned};
 
 /// The most values in a tile of `W`, or in a piece of `A` or of `B`.
 const TILE: usize = 1 << 20;
 const TILE_BYTES: usize = TILE * size_of::<f32>();
+/// The most values that are held of a woven tensor, all of which must be read for any of its parts.
+const UNWOVEN: usize = 8 * TILE;
 /// More than a tensor takes in a file's header and in the index together.
 const ENTRY_BYTES: usize = 512;
 
@@ -43,6 +45,36 @@ struct Tiles {
     values: Vec<f32>,
     /// The number of the tensor that `values` are from, and their elements in it.
     held: (usize, Range<usize>),
+    unwoven: Unwoven,
+}
+
+/// Some consecutive parts of a woven tensor, one after another.
+#[derive(Default)]
+struct Unwoven {
+    name: String,
+    parts: Range<usize>,
+    values: Vec<f32>,
+}
+
+impl Unwoven {
+    /// The values of `tensor`, if it is such a part and is small enough.
+    fn get(&mut self, tuned: &mut Tuned, tensor: &Tensor) -> Result<Option<&[f32]>> {
+        let each = tensor.elements.len();
+        let part = tensor.part.as_ref().filter(|it| it.whole.is_woven && each <= UNWOVEN);
+        let Some(Part { whole, index }) = part else { return Ok(None) };
+        if self.name != whole.name || !self.parts.contains(index) {
+            let wanted = *index..whole.parts.min(index + UNWOVEN / each);
+            let parts = wanted.clone().map(|index| Part { whole: Arc::clone(whole), index });
+            let parts = Vec::from_iter(parts);
+            let pieces = (parts.iter().enumerate())
+                .map(|(at, part)| Piece { part: Some(part), ..tensor.piece(0..each, at * each) });
+            self.values.resize(parts.len() * each, 0.0);
+            let out = bytemuck::cast_slice_mut(&mut self.values);
+            tuned.read(&Vec::from_iter(pieces), out, DType::F32)?;
+            (self.name, self.parts) = (whole.name.clone(), wanted);
+        }
+        Ok(Some(&self.values[(index - self.parts.start) * each..][..each]))
+    }
 }
 
 impl Merge {
@@ -74,6 +106,7 @@ impl Merge {
             regions: [region()?, region()?, region()?],
             values: Vec::new(),
             held: (0, 0..0),
+            unwoven: Unwoven::default(),
         };
         let elements = config.vocabulary * config.hidden;
         let unties =
@@ -154,7 +187,15 @@ impl Tiles {
             true => vec![piece(rows.start, rows.len())],
             false => rows.clone().map(|row| piece(row, 1)).collect(),
         };
-        self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))?;
+        match self.unwoven.get(&mut self.tuned, tensor)? {
+            Some(values) => self.host.write(|out| {
+                let out: &mut [f32] = bytemuck::cast_slice_mut(out);
+                for Piece { elements, at, .. } in pieces {
+                    out[at..][..elements.len()].copy_from_slice(&values[elements]);
+                }
+            }),
+            None => self.host.write(|out| self.tuned.read(&pieces, out, DType::F32))?,
+        }
         let bytes = rows.len() * cols.len() * size_of::<f32>();
         self.stream.upload(region.slice(0..bytes), &self.host, 0)?;
         self.stream.record()?.synchronize()?;

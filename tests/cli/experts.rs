@@ -176,6 +176,10 @@ fn a_continued_adapter_keeps_pefts_ranks() {
 fn what_experts_cannot_do_is_refused() {
     let case = Case::new("mixtral");
     assert_refused(&mut case.finetune(&["lora.dropout=0.1"]), "cannot apply to experts", "q_proj");
+    let one = "base_model.model.model.layers.0.block_sparse_moe.experts.0.w1.lora_A.weight";
+    let apart = Tensors::from([(one.into(), (vec![1, 1], vec![0.0]))]);
+    write_tensors(&case, "start/adapter_model.safetensors", Dtype::F32, &apart);
+    assert_refused(&mut case.finetune(&[]), "each expert apart", "save it again");
     case.start_afresh();
     assert_refused(
         &mut case.finetune(&[r#"lora.targets=["up_proj"]"#]),

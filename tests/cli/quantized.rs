@@ -9,7 +9,7 @@ use safetensors::SafeTensors;
 use serde_json::json;
 
 use crate::decoding::{Subject, difference};
-use crate::support::{BF16, Case, NVME, WEIGHTS, assert_refused, exits};
+use crate::support::{BF16, Case, NVME, WEIGHTS, answers, assert_refused, exits};
 
 const PUBLISHED: [&str; 4] = ["nf4", "nested", "fp8", "mxfp4"];
 const IN_BF16: &str = "train.precision=bf16";
@@ -139,6 +139,7 @@ fn what_cannot_be_quantised_or_read_is_refused_by_name() {
         |settings: &[&str], cause, cure| assert_refused(&mut case.finetune(settings), cause, cure);
     refused(&["model.path=fp8", "model.quantize=nf4"], "already in fp8", "remove model.quantize");
     refused(&["model.quantize=nf4", "train.precision=fp8"], "model.quantize", "bf16");
+    refused(&["model.path=nf4", "train.precision=fp8"], "would unpack", "bf16");
     assert_refused(
         &mut Case::new("llama2").finetune(&["model.quantize=nf4"]),
         "multiples of 64",
@@ -161,5 +162,54 @@ fn what_cannot_be_quantised_or_read_is_refused_by_name() {
     ] {
         case.edit_json("model/config.json", |all| all["quantization_config"] = config);
         refused(&[], cause, "bf16");
+    }
+}
+
+#[test]
+fn a_resume_notices_a_changed_scale() {
+    let changes = [("fp8", "_scale_inv"), ("nested", "nested_absmax"), ("mxfp4", "_scales")];
+    for (folder, end) in changes {
+        let (case, file) = (Case::new("quantized"), format!("{folder}/model.safetensors"));
+        let settings = [&*format!("model.path={folder}"), "output.save_every=4"];
+        exits(0, &mut case.finetune(&settings));
+        case.unfinish();
+        let mut bytes = case.read(&file);
+        let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();
+        let (_, scales) = metadata.tensors().into_iter().find(|it| it.0.ends_with(end)).unwrap();
+        bytes[8 + header + scales.data_offsets.0] ^= 1;
+        case.write(&file, bytes);
+        assert_refused(&mut case.resume(&settings), "weights", "");
+    }
+}
+
+#[test]
+fn the_copy_needs_room_on_the_disk() {
+    let case = Case::new("quantized");
+    let plan = |size| {
+        case.write("pc.toml", format!("[[gpus]]\ncard = \"4090\"\n[nvme]\nsize = \"{size}\"\n"));
+        let recipe = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/headline/qwen3-235b-a22b.toml");
+        let mut command = case.rpipe(&["plan", recipe, "--json", "--machine", "pc.toml"]);
+        command.args(["--set=model.quantize=nf4", "--set=data.max_length=128"]);
+        command
+    };
+    assert_refused(&mut plan("60GiB"), "of disk", "remove model.quantize");
+    let found: serde_json::Value = serde_json::from_str(&answers(&mut plan("1TB"))).unwrap();
+    assert!(found["nvme_bytes"].as_u64() > Some(120 << 30));
+}
+
+#[test]
+fn experts_that_bitsandbytes_left_alone_are_not_taken_for_packed() {
+    let case = Case::new("quantized");
+    let shape = std::fs::read("benches/shapes/qwen3-235b-a22b/config.json").unwrap();
+    case.write("model/config.json", shape);
+    for (version, share) in [("4.51.0", "99%"), ("5.0.0", " 3%")] {
+        case.edit_json("model/config.json", |all| {
+            all["transformers_version"] = version.into();
+            all["quantization_config"] = json!({
+                "quant_method": "bitsandbytes", "load_in_4bit": true, "bnb_4bit_quant_type": "nf4"
+            });
+        });
+        let plan = answers(&mut case.rpipe(&["plan", "recipe.toml", "--machine", "1x4090"]));
+        assert!(plan.contains(&format!("{share} of its weights are in nf4")), "{plan}");
     }
 }

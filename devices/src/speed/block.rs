@@ -3,7 +3,8 @@
 use crate::Write::{Add, Set};
 use crate::fp8::{PEAKS, RUN, RUN_BYTES};
 use crate::{
-    Attention, Carver, DType, Matrix, Op, Operand, Precision, Quantized, Scaled, Sums, Turn,
+    Attention, Carver, Choice, Clamp, DType, Matrix, Op, Operand, Packing, Precision, Quantized,
+    Scaled, Sums, Turn,
 };
 
 /// A block's sizes.
@@ -35,6 +36,9 @@ pub(super) struct Block {
 
 const HEAD_DIM: usize = 128;
 const RANK: usize = 16;
+/// Qwen3-235B's.
+const EXPERTS: usize = 128;
+const CHOICE: Choice = Choice { count: 8, is_normalized: true };
 
 impl Shape {
     /// Llama-3.1-8B's, on enough tokens that no card's cache holds an operand.
@@ -210,6 +214,9 @@ impl Builder<'_> {
         self.moves(Op::SwiGlu { out, gate: x, up: dy }, &[out, x, dy]);
         self.moves(Op::SwiGluBackward { gate: x, up: out, dy }, &[x, x, out, out, dy]);
 
+        self.experts([x, out, dy], rows);
+        self.dequantize(out);
+
         let targets = tokens / 32;
         let (logits, losses) =
             (self.matrix(targets, 32 * hidden), self.typed(targets, 2, DType::F32));
@@ -219,6 +226,30 @@ impl Builder<'_> {
             Op::CrossEntropy { logits, labels, weights, losses, scale: 1.0 },
             &[logits, logits],
         );
+    }
+
+    /// Each token is in the group once, in the row that `slots` has for it.
+    fn experts(&mut self, [x, out, dy]: [Matrix; 3], slots: Matrix) {
+        let (tokens, clamp) = (self.shape.tokens, Clamp { limit: 7.0, slope: 1.702 });
+        let [logits, weights, d_weights] = [(); 3].map(|()| self.matrix(tokens, EXPERTS));
+        let pairs = (0..tokens).flat_map(|token| [token as f32, (token % EXPERTS) as f32]);
+        let pairs = self.given(tokens, 2, DType::U32, pairs.collect());
+        self.moves(Op::Route { weights, logits, choice: CHOICE }, &[weights, logits]);
+        let backward = Op::RouteBackward { logits, d_weights, choice: CHOICE };
+        self.moves(backward, &[logits, logits, d_weights]);
+        self.moves(Op::Weigh { out, x, weights, pairs }, &[out, x]);
+        self.moves(Op::WeighBackward { d_weights, dy: out, x, weights, pairs }, &[out, out, x]);
+        self.moves(Op::Collect { out, x, slots, first: 0 }, &[out, out, x]);
+        let [half, dy] = [out, dy].map(|it| it.col_range(0..it.cols / 2));
+        self.moves(Op::ClampedGlu { out: half, gate_up: x, clamp }, &[half, x]);
+        self.moves(Op::ClampedGluBackward { gate_up: out, dy, clamp }, &[out, out, dy]);
+    }
+
+    fn dequantize(&mut self, out: Matrix) {
+        let (packing, count) = (Packing::Nf4, (out.rows * out.cols).div_ceil(RUN));
+        let run = (0..packing.run_bytes() as u64).map(|at| crate::random::signed(1, at));
+        let runs = self.given(count, packing.run_bytes(), DType::E4M3, run.collect());
+        self.moves(Op::Dequantize { out, runs, packing }, &[out, runs]);
     }
 
     fn attention(&mut self) {
@@ -235,5 +266,8 @@ impl Builder<'_> {
         self.case("attention", Op::Attention(forward), &[out, q, k, v], 2.0 * product);
         let backward = Op::AttentionBackward { forward, d_out, dq, dk, dv, delta };
         self.case(backward.name(), backward, &[out, q, k, v, d_out, dq, dk, dv], 5.0 * product);
+        let (sinks, d_sinks) = (self.matrix(1, lse.rows), self.typed(1, lse.rows, DType::F32));
+        self.moves(Op::Sink { out, lse, sinks }, &[out, out]);
+        self.moves(Op::SinkBackward { d_sinks, d_out, out, lse, sinks }, &[d_out, out]);
     }
 }

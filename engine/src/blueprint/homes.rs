@@ -1,9 +1,12 @@
 //! The layout's buffers as the offload manager sees them: what to pin, and what is scratch.
 
+use std::path::Path;
+
 use rpipe_offload::Home;
 use rpipe_schedules::{Buffer, HostBuffer, Layout, Ring, Span};
 
-use crate::Hardware;
+use crate::source::Cache;
+use crate::{Hardware, Model};
 
 /// Each buffer that the manager keeps for the host, with its bytes and its home.
 pub(super) fn homes(hardware: &Hardware, layout: &Layout) -> Vec<(HostBuffer, usize, Home)> {
@@ -15,6 +18,17 @@ pub(super) fn homes(hardware: &Hardware, layout: &Layout) -> Vec<(HostBuffer, us
 pub(super) fn scratch_bytes(hardware: &Hardware, layout: &Layout) -> u64 {
     let homes = homes(hardware, layout).into_iter().filter(|(.., home)| *home == Home::Scratch);
     rpipe_offload::scratch_bytes(homes.map(|(_, bytes, _)| bytes))
+}
+
+/// The folder of the weights that rpipe quantises, if it keeps them.
+pub(super) fn cache_folder<'a>(model: &Model, hardware: &'a Hardware) -> Option<&'a Path> {
+    let storage = &hardware.storage;
+    storage.offload_dir.as_deref().filter(|_| model.quantizes() && storage.frozen_in_files)
+}
+
+/// Their bytes, unless an earlier run has left them there.
+pub(super) fn uncached_bytes(model: &Model, hardware: &Hardware) -> u64 {
+    cache_folder(model, hardware).map_or(0, |folder| Cache::lacking_bytes(folder, model))
 }
 
 /// Where the offload manager is to keep a buffer, unless the checkpoint's files hold it.

@@ -142,9 +142,12 @@ impl Blueprint {
 
     /// The folder and about the bytes of the weights that rpipe quantises, if it keeps them.
     pub fn cache(&self) -> Option<(&Path, u64)> {
-        let storage = &self.hardware.storage;
-        let is_kept = self.model.quantizes() && storage.frozen_in_files;
-        storage.offload_dir.as_deref().filter(|_| is_kept).map(|it| (it, Cache::bytes(&self.model)))
+        homes::cache_folder(&self.model, &self.hardware).map(|it| (it, Cache::bytes(&self.model)))
+    }
+
+    /// Those bytes, unless an earlier run has left them there.
+    pub fn uncached_bytes(&self) -> u64 {
+        homes::uncached_bytes(&self.model, &self.hardware)
     }
 
     /// About the bytes of the saved weights.

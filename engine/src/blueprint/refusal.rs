@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use rpipe_offload::Moments;
 use rpipe_schedules::{Layout, TooSmall, UpdateMode, Updates};
 
-use super::homes::scratch_bytes;
+use super::homes::{scratch_bytes, uncached_bytes};
 use super::{StepShape, Wanted, device_bytes};
 use crate::error::human_budget;
 use crate::{Error, Hardware, Lora, Method, Model, Placement, Result, human_bytes};
@@ -21,16 +21,16 @@ impl Wanted<'_> {
         self.with_other_cures(hardware, problem, cures)
     }
 
-    /// Refuses a layout whose scratch file the folder has no room for.
+    /// Refuses a layout whose scratch file and quantised copy the folder has no room for.
     pub(super) fn check_disk(self, hardware: &Hardware, layout: &Layout) -> Result<()> {
-        match too_little_disk(hardware, layout)? {
+        match too_little_disk(self.model, hardware, layout)? {
             Some((problem, cures)) => Err(self.with_other_cures(hardware, problem, cures)),
             None => Ok(()),
         }
     }
 
     pub(super) fn has_disk_for(self, hardware: &Hardware, layout: &Layout) -> bool {
-        matches!(too_little_disk(hardware, layout), Ok(None))
+        matches!(too_little_disk(self.model, hardware, layout), Ok(None))
     }
 
     /// The problem, and the budgets that would end it.
@@ -56,7 +56,7 @@ impl Wanted<'_> {
         let mut raised = Hardware { vram: needed, ..hardware.clone() };
         raised.workers.iter_mut().for_each(|worker| worker.memory = needed);
         let also = match self.fit(&raised) {
-            Ok(fit) => too_little_disk(&raised, &fit.layout).ok().flatten(),
+            Ok(fit) => too_little_disk(self.model, &raised, &fit.layout).ok().flatten(),
             Err(short) => Some(self.shortage(&raised, short)),
         };
         match also {
@@ -72,7 +72,12 @@ impl Wanted<'_> {
             let mut hardware = hardware.clone();
             (hardware.storage.ram, hardware.storage.free_ram) = (ram, ram);
             hardware.storage.offload_dir.clone_from(offload_dir);
-            let scratch = self.fit(&hardware).map(|fit| scratch_bytes(&hardware, &fit.layout));
+            // With a folder, what rpipe quantises gets files.
+            hardware.storage.frozen_in_files |=
+                self.model.quantizes() && *offload_dir != storage.offload_dir;
+            let copy = uncached_bytes(self.model, &hardware);
+            let scratch =
+                self.fit(&hardware).map(|fit| scratch_bytes(&hardware, &fit.layout) + copy);
             scratch.map_err(|(TooSmall::Ram(n) | TooSmall::Vram(n))| n as u64 + storage.reserved)
         };
         let needed = needed + storage.reserved;
@@ -174,8 +179,13 @@ impl Wanted<'_> {
     }
 }
 
-fn too_little_disk(hardware: &Hardware, layout: &Layout) -> Result<Option<(String, String)>> {
-    let (storage, needed) = (&hardware.storage, scratch_bytes(hardware, layout));
+fn too_little_disk(
+    model: &Model,
+    hardware: &Hardware,
+    layout: &Layout,
+) -> Result<Option<(String, String)>> {
+    let (storage, copy) = (&hardware.storage, uncached_bytes(model, hardware));
+    let needed = scratch_bytes(hardware, layout) + copy;
     let Some(folder) = storage.offload_dir.as_deref().filter(|_| needed > 0) else {
         return Ok(None);
     };
@@ -188,6 +198,7 @@ fn too_little_disk(hardware: &Hardware, layout: &Layout) -> Result<Option<(Strin
         human_budget(free),
     );
     let keep_more = match storage.placement {
+        _ if copy > free => "remove model.quantize, whose copy is kept there",
         Placement::Auto => "give it more RAM",
         Placement::Disk => "set hardware.placement = \"auto\"",
     };

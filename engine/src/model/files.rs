@@ -4,7 +4,7 @@ use rpipe_schedules::Kind;
 
 use super::{EMBEDDING, HEAD, Model, is_table};
 use crate::tensors::Tensor;
-use crate::{Adapter, Checkpoint, Result, Weights, lora};
+use crate::{Adapter, Checkpoint, Error, Result, Weights, lora};
 
 impl Model {
     /// Each trained tensor with its unit, under every name that it is saved by. A shared table is the
@@ -43,6 +43,12 @@ impl Model {
     }
 
     fn check_base(&self, checkpoint: &Checkpoint) -> Result<()> {
+        if checkpoint.names().any(|name| name.contains(".experts.gate_up_projs.")) {
+            return Err(Error::setup(
+                "the checkpoint has gpt-oss's experts in Unsloth's layout, which is not supported",
+                "use the original checkpoint, such as openai/gpt-oss-20b, whose MXFP4 is as small",
+            ));
+        }
         let embedding = Tensor::alone(EMBEDDING, vec![self.config.vocabulary, self.config.hidden]);
         // A tied head is the embedding, unless the checkpoint stores it all the same.
         let has_head = !self.config.tied_head || checkpoint.holds(HEAD);

@@ -119,6 +119,7 @@ impl Model {
         let problem = match widths.into_iter().find(|width| !width.is_multiple_of(fp8::MULTIPLE)) {
             _ if precision != Precision::Fp8 => None,
             _ if self.quantize.is_some() => Some("fp8 products pack the weights in their own way, so they cannot go with model.quantize".into()),
+            _ if self.packing() == Some(Packing::Nf4) => Some("fp8 products would unpack the checkpoint's nf4 weights to twice their size".into()),
             _ if mixture.as_ref().is_some_and(|it| it.clamp().is_some()) => Some("fp8 products are not supported for gpt-oss".into()),
             width => width.map(|width| format!("the model has a projection {width} wide, and fp8 needs multiples of {}", fp8::MULTIPLE)),
         };
@@ -197,6 +198,12 @@ impl Model {
             Form::Quantized(packing) => Some(packing),
             _ => None,
         })
+    }
+
+    /// How many of its frozen weights are packed.
+    pub fn packed_parameters(&self) -> usize {
+        let packed = self.units.iter().flat_map(|unit| unit.weights().frozen.packed());
+        packed.map(|tensor| tensor.elements.len()).sum()
     }
 
     /// Whether it is rpipe that quantises them.

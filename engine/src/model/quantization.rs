@@ -35,19 +35,42 @@ impl Published {
         };
         let skipped =
             fields.get("modules_to_not_convert")?.or(fields.get("llm_int8_skip_modules")?);
-        Ok(Some(Self { packing, skipped: skipped.unwrap_or_default() }))
+        let mut skipped: Vec<String> = skipped.unwrap_or_default();
+        // bitsandbytes packs linear layers alone, which experts never were in gpt-oss, and are not in
+        // any family since transformers 5.
+        let saved_by = config.json["transformers_version"].as_str().unwrap_or_default();
+        let is_recent = saved_by.split('.').next().and_then(|it| it.parse().ok()) >= Some(5u32);
+        if packing == Packing::Nf4 && (is_recent || config.json["model_type"] == "gpt_oss") {
+            skipped.push("experts".into());
+        }
+        Ok(Some(Self { packing, skipped }))
     }
 
     /// Whether a module is surely quantised. One that is, and is not thought to be, is only widened
-    /// earlier, so the patterns are read broadly: anywhere in the name, with `.*` for anything.
+    /// earlier, so the patterns are read broadly: anywhere in the name, up to the end of one of its
+    /// parts, with `.*` for anything.
     pub fn covers(&self, module: &str) -> bool {
         let matches = |pattern: &String| {
-            pattern
-                .split(".*")
-                .try_fold(module, |rest, part| Some(rest.split_once(part)?.1))
-                .is_some()
+            let (pattern, module) =
+                (format!("{}.", pattern.trim_end_matches('.')), format!("{module}."));
+            let mut parts = pattern.split(".*");
+            parts.try_fold(&*module, |rest, part| Some(rest.split_once(part)?.1)).is_some()
         };
         (self.packing != Packing::Mxfp4 || module.contains(".experts."))
             && !self.skipped.iter().any(matches)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_skipped_name_ends_at_a_border() {
+        let skipped = ["gate", "layers.1", "model.layers.*.self_attn"].map(String::from).into();
+        let published = Published { packing: Packing::Nf4, skipped };
+        let covers = |end| published.covers(&format!("model.layers.{end}"));
+        assert!(covers("0.mlp.experts.3.gate_proj") && covers("11.mlp.up_proj"));
+        assert!(!covers("0.mlp.gate") && !covers("1.mlp.up_proj") && !covers("7.self_attn.q_proj"));
     }
 }

@@ -20,6 +20,9 @@ use crate::{Checkpoint, Error, Model, Result, human_bytes};
 
 /// Changes whenever the same weights would be packed differently.
 const VERSION: u32 = 1;
+const PREFIX: &str = "rpipe-quantized-";
+
+type Mark = [u8; 16];
 
 pub(crate) struct Cache {
     file: DiskFile,
@@ -42,6 +45,17 @@ impl Cache {
         frozen(model).map(|tensors| run_bytes(tensors, tensors.elements)).sum()
     }
 
+    /// The same, or 0 if `folder` seems to have it. Only its size can tell before the weights are there.
+    pub fn lacking_bytes(folder: &Path, model: &Model) -> u64 {
+        let (bytes, mut files) =
+            (Self::bytes(model), fs::read_dir(folder).into_iter().flatten().flatten());
+        let is_there = files.any(|file| {
+            file.file_name().to_string_lossy().starts_with(PREFIX)
+                && file.metadata().is_ok_and(|it| it.len() == bytes + size_of::<Mark>() as u64)
+        });
+        if is_there { 0 } else { bytes }
+    }
+
     /// Makes the file, unless it is there and the model's files have not changed since.
     pub fn open(
         folder: &Path,
@@ -53,7 +67,7 @@ impl Cache {
         let (path, mark) = name_and_mark(folder, model, files);
         let bytes = Self::bytes(model);
         let is_current = || {
-            let mut found = [0; 16];
+            let mut found = Mark::default();
             File::open(&path).and_then(|file| file.read_exact_at(&mut found, bytes)).is_ok()
                 && found == mark
         };
@@ -131,12 +145,12 @@ fn fill(
 }
 
 /// The name follows from where the model is, so a model that changes replaces its own file.
-fn name_and_mark(folder: &Path, model: &Model, files: &Checkpoint) -> (PathBuf, [u8; 16]) {
+fn name_and_mark(folder: &Path, model: &Model, files: &Checkpoint) -> (PathBuf, Mark) {
     let paths = || files.files.iter().map(|(path, _)| path);
     let mut hasher = Xxh3::new();
     model.packing().hash(&mut hasher);
     paths().for_each(|path| fs::canonicalize(path).ok().hash(&mut hasher));
-    let name = format!("rpipe-quantized-{:016x}.bin", hasher.finish());
+    let name = format!("{PREFIX}{:016x}.bin", hasher.finish());
     VERSION.hash(&mut hasher);
     for found in paths().filter_map(|path| path.metadata().ok()) {
         (found.len(), found.modified().ok()).hash(&mut hasher);

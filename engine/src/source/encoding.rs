@@ -1,7 +1,7 @@
 //! Tensors that are published quantised: finding their scales, and reading both.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use rpipe_devices::{DType, Packing};
@@ -42,6 +42,13 @@ struct Nested {
     block: usize,
     offset: f32,
 }
+
+/// The codes and the scales of the transposed matrix that was read last, as any of its rows needs
+/// them all. It goes by its file, its tensor's place there, and its number in that.
+#[derive(Default)]
+pub(super) struct LastMatrix(Mutex<Option<([usize; 3], CodesAndScales)>>);
+
+type CodesAndScales = [Vec<u8>; 2];
 
 /// What bitsandbytes keeps as JSON.
 #[derive(Deserialize)]
@@ -137,6 +144,15 @@ impl Encoding {
         }
     }
 
+    /// The tensors that hold its scales.
+    pub fn stored_scales(&self) -> impl Iterator<Item = &Stored> {
+        let outer = match &self.kind {
+            Kind::Nf4 { nested: Some(nested), .. } => Some(&nested.scales),
+            _ => None,
+        };
+        [&self.scales].into_iter().chain(outer)
+    }
+
     /// The scales of some groups of its codes, as a run has them.
     pub(super) fn scales(
         &self,
@@ -185,7 +201,7 @@ impl Encoding {
         queue: &mut Queue,
         files: &[DiskFile],
         groups: Range<usize>,
-    ) -> Result<[Vec<u8>; 2]> {
+    ) -> Result<CodesAndScales> {
         let size = self.packing().code_bytes(self.packing().group());
         let codes = bytes(queue, files, &self.codes, groups.start * size..groups.end * size)?;
         Ok([codes, self.scales(queue, files, groups)?])
@@ -196,6 +212,7 @@ impl Encoding {
         &self,
         queue: &mut Queue,
         files: &[DiskFile],
+        last: &LastMatrix,
         elements: Range<usize>,
         out: &mut [u8],
         dtype: DType,
@@ -205,7 +222,9 @@ impl Encoding {
             let start = elements.start + done;
             let rest = start..elements.end.min(start + AT_ONCE);
             let (first, values) = match self.kind {
-                Kind::Mxfp4 { rows, cols } => self.transposed(queue, files, rest, (rows, cols))?,
+                Kind::Mxfp4 { rows, cols } => {
+                    self.transposed(queue, files, last, rest, (rows, cols))?
+                }
                 _ => {
                     let groups = rest.start / packing.group()..rest.end.div_ceil(packing.group());
                     let mut values = vec![0.0; groups.len() * packing.group()];
@@ -226,13 +245,21 @@ impl Encoding {
         &self,
         queue: &mut Queue,
         files: &[DiskFile],
+        last: &LastMatrix,
         elements: Range<usize>,
         (rows, cols): (usize, usize),
     ) -> Result<(usize, Vec<f32>)> {
         const GROUP: usize = Packing::Mxfp4.group();
         let (matrix, down) = (elements.start / (rows * cols), rows / GROUP);
-        let [codes, scales] =
-            self.groups(queue, files, matrix * cols * down..(matrix + 1) * cols * down)?;
+        let key = [self.codes.file, self.codes.bytes.start, matrix];
+        let mut last = last.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let held = match last.take().filter(|held| held.0 == key) {
+            Some(held) => held,
+            None => {
+                (key, self.groups(queue, files, matrix * cols * down..(matrix + 1) * cols * down)?)
+            }
+        };
+        let (_, [codes, scales]) = last.insert(held);
         let (first, band) = (matrix * rows * cols, GROUP * cols);
         let bands =
             (elements.start - first) / band..(elements.end - first).div_ceil(band).min(down);

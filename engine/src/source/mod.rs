@@ -20,6 +20,7 @@ use crate::tensors::Part;
 use crate::{Checkpoint, Result, Weights, lora};
 pub(crate) use cache::Cache;
 pub(crate) use encoding::Encoding;
+use encoding::LastMatrix;
 
 /// Elements that are converted at a time: few enough to stay in cache.
 const BATCH: usize = 1 << 12;
@@ -31,6 +32,7 @@ pub(crate) struct Source {
     origin: Origin,
     /// Whether the head is to be read from the embedding.
     head_is_embedding: bool,
+    last: LastMatrix,
 }
 
 enum Origin {
@@ -65,9 +67,11 @@ struct Found<'a> {
 impl Source {
     pub fn open(weights: &Weights, tied_head: bool, disk: &Disk) -> Result<Self> {
         match weights {
-            Weights::Random(seed) => {
-                Ok(Self { origin: Origin::Random(*seed), head_is_embedding: tied_head })
-            }
+            Weights::Random(seed) => Ok(Self {
+                origin: Origin::Random(*seed),
+                head_is_embedding: tied_head,
+                last: LastMatrix::default(),
+            }),
             Weights::Checkpoint(files) => {
                 let source = Self::of_files(files, disk)?;
                 Ok(Self { head_is_embedding: tied_head && !source.holds(HEAD), ..source })
@@ -81,7 +85,7 @@ impl Source {
         let tensors = checkpoint.tensors.iter();
         let tensors = tensors.map(|(name, stored)| (lora::own_name(name).into(), stored.clone()));
         let origin = Origin::Files(files.collect::<Result<_>>()?, tensors.collect());
-        Ok(Self { origin, head_is_embedding: false })
+        Ok(Self { origin, head_is_embedding: false, last: LastMatrix::default() })
     }
 
     /// Whether files hold a tensor.
@@ -146,7 +150,7 @@ impl Source {
             match &found.stored.encoding {
                 Some(encoding) => {
                     let out = &mut out[found.at * size..][..found.elements.len() * size];
-                    encoding.read(queue, files, found.elements, out, dtype)?;
+                    encoding.read(queue, files, &self.last, found.elements, out, dtype)?;
                 }
                 None if found.woven.is_some() => woven.push(found),
                 None => plain.push(found),
