@@ -1,34 +1,37 @@
 """Fails if examples/embed.rs takes 2% longer than `rpipe finetune`, or saves other bytes.
 
-The model is small, so that the loop's own cost would show. Whole processes are timed, in turns, and
-each side's best counts, as the machine's speed drifts.
+The model is small, so that the loop's own cost would show. The time from the first step's line to
+the last's is taken, in turns, and each side's best counts, as the machine's speed drifts.
 """
 
 import argparse
 import json
 import shutil
+import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 from flat import CONFIG
-from harness import arguments, run
+from harness import arguments
 
 RECIPE = """
     model = { path = ".", weights = "random" }
     data = { train = "random", max_length = 128 }
-    train = { steps = 40, batch_size = 4 }
+    train = { steps = 20, batch_size = 4 }
     hardware = { devices = ["cpu"], vram = "1GiB", micro_batch_tokens = 128, round_size = 4 }
     output.dir = "command"
 """
-TURNS, SLOWER = 8, 1.02
+TURNS, SLOWER = 16, 1.02
 
 
 def seconds(command: list[Path | str]) -> float:
-    began = time.perf_counter()
-    run([str(word) for word in command])
-    return time.perf_counter() - began
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as child:
+        times = [time.perf_counter() for line in child.stdout or [] if line.startswith(b"step ")]
+    if child.returncode != 0:
+        sys.exit(f"{command[0]} failed")
+    return times[-1] - times[0]
 
 
 def main() -> None:

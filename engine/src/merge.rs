@@ -45,7 +45,8 @@ struct Tiles {
     values: Vec<f32>,
     /// The number of the tensor that `values` are from, and their elements in it.
     held: (usize, Range<usize>),
-    unwoven: Unwoven,
+    /// The later first. There are two, as files that have each expert apart take turns at its projections.
+    unwoven: [Unwoven; 2],
 }
 
 /// Some consecutive parts of a woven tensor, one after another.
@@ -63,7 +64,8 @@ impl Unwoven {
         let part = tensor.part.as_ref().filter(|it| it.whole.is_woven && each <= UNWOVEN);
         let Some(Part { whole, index }) = part else { return Ok(None) };
         if self.name != whole.name || !self.parts.contains(index) {
-            let wanted = *index..whole.parts.min(index + UNWOVEN / each);
+            let first = index - index % (UNWOVEN / each);
+            let wanted = first..whole.parts.min(first + UNWOVEN / each);
             let parts = wanted.clone().map(|index| Part { whole: Arc::clone(whole), index });
             let parts = Vec::from_iter(parts);
             let pieces = (parts.iter().enumerate())
@@ -106,7 +108,7 @@ impl Merge {
             regions: [region()?, region()?, region()?],
             values: Vec::new(),
             held: (0, 0..0),
-            unwoven: Unwoven::default(),
+            unwoven: Default::default(),
         };
         let elements = config.vocabulary * config.hidden;
         let unties =
@@ -187,7 +189,11 @@ impl Tiles {
             true => vec![piece(rows.start, rows.len())],
             false => rows.clone().map(|row| piece(row, 1)).collect(),
         };
-        match self.unwoven.get(&mut self.tuned, tensor)? {
+        let woven = tensor.part.as_ref().filter(|part| part.whole.is_woven);
+        if woven.is_some_and(|part| part.whole.name != self.unwoven[0].name) {
+            self.unwoven.swap(0, 1);
+        }
+        match self.unwoven[0].get(&mut self.tuned, tensor)? {
             Some(values) => self.host.write(|out| {
                 let out: &mut [f32] = bytemuck::cast_slice_mut(out);
                 for Piece { elements, at, .. } in pieces {
