@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
+# A job is compute-bound once its workers compute for this share of the time.
+BUSY = 0.9
 
 
 def plan(binary: Path, recipe: Path, rows: int) -> Any:
@@ -23,7 +25,7 @@ def main() -> None:
     sizes = ["vram_bytes", "ram_bytes", "nvme_bytes", "step_write_bytes", "checkpoint_bytes"]
     for recipe in sorted(HERE.glob("*.toml")):
         first = last = plan(binary, recipe, rows := 1)
-        while last["bottleneck"] != "compute" and rows < 4096:
+        while last["time_shares"]["compute"] < BUSY and rows < 4096:
             last = plan(binary, recipe, rows := 2 * rows)
         cells = [f"{first[key] / 2**30:,.1f}" for key in sizes]
         bound = f"{rows}, at {last['step_seconds']:,.0f} s" if rows < 4096 else "never"
