@@ -38,7 +38,7 @@ def main() -> None:
     binary = arguments(argparse.ArgumentParser(description=__doc__)).rpipe
     example = binary.parent / "examples/embed"
     if not example.is_file():
-        sys.exit(f"there is no {example}: run `cargo build --release --examples`")
+        sys.exit(f"there is no {example}: run `cargo build --release --bins --examples`")
     with tempfile.TemporaryDirectory() as folder:
         recipe, own, turns = Path(folder, "recipe.toml"), Path(folder, "own"), []
         recipe.write_text(RECIPE)

@@ -12,8 +12,8 @@ const MIB: u64 = 1 << 20;
 /// The program, the tokenizer's remains, and each core's threads and packing buffers.
 const PROCESS_BYTES: u64 = 96 * MIB;
 const CORE_BYTES: u64 = 4 * MIB;
-/// NVIDIA's libraries, and each card's context. These two are estimates.
-const CUDA_BYTES: u64 = 768 * MIB;
+/// A GPU's driver and libraries, and each card's context. These two are estimates.
+const DRIVER_BYTES: u64 = 768 * MIB;
 const CARD_BYTES: u64 = 128 * MIB;
 /// A token's id and label in the step that is being handed over, with what the allocator adds.
 const TOKEN_BYTES: u64 = 16;
@@ -25,19 +25,29 @@ const MOST_PACKED_TOKENS: usize = 1 << 14;
 /// What the process needs beside the run's buffers, with this data.
 pub(crate) fn reserved(workers: &[Worker], model: &Model, data: &Outline) -> u64 {
     let tokens = data.samples.iter().map(|rows| rows.iter().sum::<usize>()).max().unwrap_or(0);
+    let sorting = model.sorting_bytes(tokens.min(data.counts.longest.max(MOST_PACKED_TOKENS)));
+    reserved_for_model(workers, model)
+        + data.resident_bytes
+        + TOKEN_BYTES * tokens as u64
+        + (workers.len() * sorting) as u64
+}
+
+/// The part of that which does not depend on the data.
+pub(crate) fn reserved_for_model(workers: &[Worker], model: &Model) -> u64 {
     let count = workers.len() as u64;
-    let cuda = if workers[0].nominal.cores > 0 { 0 } else { CUDA_BYTES + count * CARD_BYTES };
+    let gpus = if workers[0].nominal.cores > 0 { 0 } else { of_gpus(count) };
     // Each worker's weights and the embedding may be gathered from the disk at once.
     let gathering = (count + 1) * Queue::GATHER_BYTES as u64;
     PROCESS_BYTES
         + CORE_BYTES * cpu::cores().get() as u64
-        + data.resident_bytes
-        + TOKEN_BYTES * tokens as u64
         + (model.frozen_parameters() + model.trained_parameters()) as u64 / WEIGHTS_A_BYTE
         + gathering
-        + count
-            * model.sorting_bytes(tokens.min(data.counts.longest.max(MOST_PACKED_TOKENS))) as u64
-        + cuda
+        + gpus
+}
+
+/// The host's RAM that driving `count` cards takes.
+pub(crate) fn of_gpus(count: u64) -> u64 {
+    DRIVER_BYTES + count * CARD_BYTES
 }
 
 /// Brings `hardware`'s caps within what is free. `fits` says whether the job can run on a try.
@@ -53,11 +63,12 @@ pub(crate) fn settle(
     if !workers.on_cpu() {
         let each = hardware.workers.iter_mut().zip(workers.free_memory()?);
         each.for_each(|(worker, free)| worker.memory = whole_mebibytes(free));
+    }
+    if !workers.share_ram() {
         hardware.storage.free_ram = free;
         return Ok(hardware);
     }
 
-    // CPU workers share RAM with the host.
     let (count, storage) = (workers.devices.len() as u64, &hardware.storage);
     let with_arenas = |bytes: u64| {
         let mut hardware = hardware.clone();

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use rpipe_engine::Notice;
 use rpipe_recipes::hub::Progress;
 
 use crate::{Evaluation, Job, StepReport, Trace};
@@ -95,6 +96,10 @@ pub enum Event<'a> {
 }
 
 impl<'a> Event<'a> {
+    pub(crate) fn warning(Notice { problem, help }: &'a Notice) -> Self {
+        Self::Warning { problem, help }
+    }
+
     pub(crate) fn download(Progress { file, done, total }: Progress<'a>) -> Self {
         Self::Download { file, done, total: (total > 0).then_some(total) }
     }

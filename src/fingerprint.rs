@@ -19,6 +19,7 @@ pub(crate) fn of(job: &Job, weights: &Weights) -> Result<Value> {
     let weights = match weights {
         Weights::Checkpoint(files) => format!("digest {:032x}", files.digest()?),
         Weights::Random(_) => "random".into(),
+        Weights::Given(_) => "given".into(),
     };
     let adapter = match &job.start {
         Some(start) => format!("alpha {}, digest {:032x}", start.alpha, start.digest()?),

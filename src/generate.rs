@@ -3,18 +3,16 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use rpipe_engine::{Budgets, Decoder, ModelConfig, Notice, Precision, Sampler, Sampling, Tuned};
+use rpipe_engine::{Budgets, Decoder, ModelConfig, Precision, Sampler, Sampling, Tuned};
 use rpipe_recipes::{ByteSize, ChatTemplate, Detokenizer, Devices, Prompter};
 
-use crate::Event;
 use crate::error::{Error, Result};
 use crate::trained::Trained;
 use crate::workers::Workers;
+use crate::{Event, budgets};
 
 /// The program, the tokenizer, the threads and the staging for weights.
 const PROCESS_BYTES: u64 = 256 << 20;
-/// NVIDIA's libraries and a card's context, by an estimate.
-const CUDA_BYTES: u64 = 896 << 20;
 
 /// How [`generate`] works. Start from the default, and set what should differ.
 #[derive(Clone, Debug)]
@@ -113,9 +111,7 @@ pub fn generate(
     Decoder::check(&model, budgets, capacity)?;
     let tuned = trained.open_weights(model, adapter, &mut observer)?;
     let mut decoder = Decoder::new(tuned, &workers.devices[0], budgets, capacity)?;
-    for Notice { problem, help } in &decoder.notices() {
-        observer(Event::Warning { problem, help });
-    }
+    decoder.notices().iter().for_each(|notice| observer(Event::warning(notice)));
     Ok(Generation {
         sampler: Sampler::new(sampling, &ids),
         detokenizer: prompter.detokenizer(&ids),
@@ -166,10 +162,10 @@ fn hardware(
     };
     // A sixteenth is left to the rest of the machine.
     let ram = ram.min(rpipe_devices::available_memory()? / 16 * 15).saturating_sub(PROCESS_BYTES);
-    let budgets = if workers.on_cpu() {
-        Budgets { device: vram.min(ram), host: 0 }
+    let budgets = if workers.share_ram() {
+        Budgets { device: vram.min(ram).min(free[roomiest]), host: 0 }
     } else {
-        Budgets { device: vram.min(free[roomiest]), host: ram.saturating_sub(CUDA_BYTES) }
+        Budgets { device: vram.min(free[roomiest]), host: ram.saturating_sub(budgets::of_gpus(1)) }
     };
     Ok((workers, precision, budgets))
 }

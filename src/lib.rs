@@ -35,6 +35,8 @@ mod example;
 mod fingerprint;
 mod generate;
 mod job;
+#[cfg(feature = "burn")]
+pub mod layers;
 mod merge;
 mod outlook;
 mod plan;
@@ -51,6 +53,9 @@ mod trained;
 mod trainer;
 mod workers;
 
+/// The version of burn that [`layers`] takes.
+#[cfg(feature = "burn")]
+pub use burn;
 pub use data::Data;
 pub use doctor::{Diagnosis, DoctorOptions, doctor};
 pub use error::{Error, ErrorKind};
@@ -64,7 +69,7 @@ pub use merge::{MergeOptions, merge};
 pub use plan::Plan;
 pub use recipe::{Recipe, RecipeBuilder};
 pub use run::{EarlierRun, Outcome, Run, StopHandle};
-pub use simulate::{Simulation, simulate};
+pub use simulate::{SimulateOptions, Simulation, simulate};
 pub use trace::Trace;
 pub use trainer::{StepHandle, StepReport, Trainer};
 

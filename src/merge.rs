@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use rpipe_engine::{Merge, ModelConfig, Notice, Precision, Tuned, human_budget, human_bytes};
+use rpipe_engine::{Merge, ModelConfig, Precision, Tuned, human_budget, human_bytes};
 
 use crate::Event;
 use crate::error::{Error, Result};
@@ -65,9 +65,7 @@ pub fn merge(
             "free some space there, or give --out a folder on another disk",
         ));
     }
-    for Notice { problem, help } in &merge.tuned().notices() {
-        observer(Event::Warning { problem, help });
-    }
+    merge.tuned().notices().iter().for_each(|notice| observer(Event::warning(notice)));
     Draft::write(folder, &files, |aside| merge.write(aside))?.commit()
 }
 

@@ -73,7 +73,7 @@ impl Recipe {
 /// The keys of a [`Recipe`], as yet unchecked.
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct RecipeBuilder(Result<Vec<(String, toml::Value)>>);
+pub struct RecipeBuilder(pub(crate) Result<Vec<(String, toml::Value)>>);
 
 impl RecipeBuilder {
     /// Sets a key such as `train.steps`, in place of any earlier value. It takes what a file would:

@@ -43,11 +43,25 @@ impl fmt::Debug for Simulation {
     }
 }
 
+/// What [`simulate`] plays. Start from the default, and set what should differ.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SimulateOptions {
+    /// A name that `rpipe simulate --schedule` takes: `auto` by default.
+    pub schedule: String,
+    /// `exact`, the default, or `delayed`.
+    pub update: String,
+}
+
+impl Default for SimulateOptions {
+    fn default() -> Self {
+        Self { schedule: "auto".into(), update: "exact".into() }
+    }
+}
+
 /// Plays a schedule on the layer times in the TOML file `costs`.
-///
-/// `schedule` and `update` are the names that `rpipe simulate` takes, such as `auto` and `exact`.
-pub fn simulate(costs: impl AsRef<Path>, schedule: &str, update: &str) -> Result<Simulation> {
-    let path = costs.as_ref();
+pub fn simulate(costs: impl AsRef<Path>, options: &SimulateOptions) -> Result<Simulation> {
+    let (path, schedule, update) = (costs.as_ref(), &*options.schedule, &*options.update);
     let file = CostFile::load(path)?;
     let times = LayerTimes {
         layers: file.layers,

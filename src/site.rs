@@ -8,7 +8,7 @@ use rpipe_engine::{
     UpdateMode, Updates, Worker, WorkerRates,
 };
 use rpipe_recipes::{
-    ByteSize, Devices, MachineProfile, OptimizerState, Outline, Recipe, Update, Weights,
+    ByteSize, Devices, MachineProfile, OptimizerState, Outline, Recipe, Train, Update, Weights,
 };
 
 use crate::error::{Error, Result};
@@ -26,6 +26,10 @@ pub(crate) enum Site {
 impl Site {
     fn on_cpu(&self) -> bool {
         matches!(self, Self::Here(workers) if workers.on_cpu())
+    }
+
+    fn has_f32(&self) -> bool {
+        matches!(self, Self::Here(workers) if !workers.on_cuda())
     }
 
     /// `model` in its precision, which is written back into `recipe` if the workers can run it.
@@ -60,7 +64,7 @@ impl Site {
     ) {
         use rpipe_recipes::Precision::{Auto, F32};
         match (recipe.train.precision, earlier.train.precision) {
-            (Auto, F32) if !self.on_cpu() => observer(Event::Warning {
+            (Auto, F32) if !self.has_f32() => observer(Event::Warning {
                 problem: "the run began in f32, and GPUs go on with it in bf16",
                 help: "to get the result of an undisturbed run, set hardware.devices = [\"cpu\"]",
             }),
@@ -137,12 +141,9 @@ impl Site {
             target_share: counts.target_tokens as f64 / counts.tokens as f64,
             longest_row,
         };
-        let mode = match recipe.train.update {
-            Update::Exact => UpdateMode::Exact,
-            Update::Delayed => UpdateMode::Delayed,
-        };
-        let updates = Updates { mode, clipping: Clipping::to(recipe.train.max_grad_norm) };
-        let mut hardware = capped(recipe, self.workers());
+        let updates = updates(&recipe.train);
+        let mut hardware = capped(&recipe.train, &recipe.hardware, self.workers());
+        hardware.storage.frozen_in_files = recipe.model.weights == Weights::Checkpoint;
         hardware.storage.reserved = budgets::reserved(&hardware.workers, &model, outline);
         let mut blueprint = match self {
             Self::Here(workers) => {
@@ -150,7 +151,7 @@ impl Site {
                 hardware.storage.frozen_in_files &=
                     !model.quantizes() || recipe.hardware.offload_dir.is_some();
                 let fits = |hardware: &_| Blueprint::fits(&model, hardware, &shape, updates);
-                let hardware = budgets::settle(hardware, workers, &model, mode, fits)?;
+                let hardware = budgets::settle(hardware, workers, &model, updates.mode, fits)?;
                 recipe.hardware.devices = Devices::List(workers.names.clone());
                 let blueprint = Blueprint::new(model, hardware, shape, updates)?;
                 let folder = recipe.hardware.offload_dir.as_ref().unwrap_or(&recipe.output.dir);
@@ -215,9 +216,20 @@ fn switch(name: &str) -> Result<Option<bool>> {
     }
 }
 
+pub(crate) fn updates(train: &Train) -> Updates {
+    let mode = match train.update {
+        Update::Exact => UpdateMode::Exact,
+        Update::Delayed => UpdateMode::Delayed,
+    };
+    Updates { mode, clipping: Clipping::to(train.max_grad_norm) }
+}
+
 /// The workers under the recipe's caps, which take no account yet of what is free.
-fn capped(recipe: &Recipe, workers: Vec<Worker>) -> Hardware {
-    let wanted = &recipe.hardware;
+pub(crate) fn capped(
+    train: &Train,
+    wanted: &rpipe_recipes::Hardware,
+    workers: Vec<Worker>,
+) -> Hardware {
     let storage = Storage {
         ram: wanted.ram.map_or(u64::MAX, |cap| cap.0),
         offload_dir: wanted.offload_dir.clone(),
@@ -225,13 +237,12 @@ fn capped(recipe: &Recipe, workers: Vec<Worker>) -> Hardware {
             rpipe_recipes::Placement::Auto => Placement::Auto,
             rpipe_recipes::Placement::Nvme => Placement::Disk,
         },
-        frozen_in_files: recipe.model.weights == Weights::Checkpoint,
         ..Storage::default()
     };
     Hardware {
         workers,
         rates: None,
-        moments: match recipe.train.optimizer_state {
+        moments: match train.optimizer_state {
             OptimizerState::F32 => Moments::F32,
             OptimizerState::EightBit => Moments::EightBit,
         },

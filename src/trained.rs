@@ -172,13 +172,8 @@ fn with_weights(
 ) -> Result<(PathBuf, Option<u64>)> {
     let shown = folder.display();
     if folder.join(RECORD).is_file() {
-        return match Resume::open(&folder) {
-            Ok(checkpoint) => Ok((folder, Some(checkpoint.step()))),
-            Err(Unusable::Refused(refusal)) => Err(refusal.into()),
-            Err(Unusable::Damaged(damage)) => {
-                Err(Error::setup(format!("{shown} is damaged: {damage}"), "use another checkpoint"))
-            }
-        };
+        let step = open_checkpoint(&folder)?.step();
+        return Ok((folder, Some(step)));
     }
     if !is_run(&folder) {
         let problem =
@@ -267,4 +262,15 @@ fn defaults(path: ModelPath, revision: Option<&str>) -> rpipe_recipes::Model {
         quantize: rpipe_recipes::Quantize::None,
         weights: Weights::Checkpoint,
     }
+}
+
+/// A checkpoint that the user has named, so that no other can stand in for a damaged one.
+pub(crate) fn open_checkpoint(folder: &Path) -> Result<Resume> {
+    Resume::open(folder).map_err(|unusable| match unusable {
+        Unusable::Refused(refusal) => refusal.into(),
+        Unusable::Damaged(damage) => Error::setup(
+            format!("{} is damaged: {damage}", folder.display()),
+            "use another checkpoint",
+        ),
+    })
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rpipe_engine::{
-    AdamW, Base, Checkpoint, Notice, Prefetch, Resume, Settings, Start, Weights, is_untrained,
+    AdamW, Base, Checkpoint, Prefetch, Resume, Settings, Start, Weights, is_untrained,
 };
 use rpipe_recipes::SavedFile;
 
@@ -46,10 +46,7 @@ impl Trainer {
         observer: &mut dyn FnMut(Event),
     ) -> Result<Self> {
         let train = &job.recipe().0.train;
-        let rpipe_recipes::Train { betas, epsilon, weight_decay, max_grad_norm, seed, .. } = *train;
-        let adam = AdamW { betas, epsilon, weight_decay };
-        let settings =
-            Settings { adam, max_grad_norm, seed, prefetch: Prefetch::On, patience: patience()? };
+        let settings = settings(train)?;
         let mut companions = job.dataset.tokenizer_files().to_vec();
         if !job.recipe().trains_adapter() {
             companions.extend(job.folder.config_files()?);
@@ -67,9 +64,7 @@ impl Trainer {
     /// Gives `observer` what has happened since the last call, such as a change to a slower way of
     /// reading the disk, or a worker that has become slow. It does not wait.
     pub fn poll_events(&mut self, mut observer: impl FnMut(Event)) {
-        for Notice { problem, help } in &self.engine.notices() {
-            observer(Event::Warning { problem, help });
-        }
+        self.engine.notices().iter().for_each(|notice| observer(Event::warning(notice)));
     }
 
     /// Starts the forward and backward passes over a whole step's examples.
@@ -149,6 +144,12 @@ pub(crate) fn warn_of_untrained_end(job: &Job, weights: &Weights, observer: &mut
     }
 }
 
+pub(crate) fn settings(train: &rpipe_recipes::Train) -> Result<Settings> {
+    let rpipe_recipes::Train { betas, epsilon, weight_decay, max_grad_norm, seed, .. } = *train;
+    let adam = AdamW { betas, epsilon, weight_decay };
+    Ok(Settings { adam, max_grad_norm, seed, prefetch: Prefetch::On, patience: patience()? })
+}
+
 fn patience() -> Result<Duration> {
     let text = std::env::var_os("RPIPE_PATIENCE").unwrap_or_default();
     match text.to_string_lossy().parse::<f64>() {
@@ -168,7 +169,7 @@ impl fmt::Debug for Trainer {
 }
 
 /// A step that may still be running.
-pub struct StepHandle(rpipe_engine::StepHandle);
+pub struct StepHandle(pub(crate) rpipe_engine::StepHandle);
 
 impl fmt::Debug for StepHandle {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -180,7 +181,7 @@ impl fmt::Debug for StepHandle {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct StepReport {
-    /// The mean cross-entropy of its targets, each times any weight that it has.
+    /// The mean loss of its targets, each times any weight that it has.
     pub loss: f64,
     /// The norm of its gradient, before clipping.
     pub grad_norm: f64,

@@ -1,10 +1,13 @@
 //! From `[hardware]` to open devices.
 
+use std::mem::discriminant;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use rpipe_devices::cpu::{self, Cpu};
 use rpipe_devices::cuda::{self, Cuda};
+#[cfg(feature = "vulkan")]
+use rpipe_devices::vulkan::{self, Vulkan};
 use rpipe_devices::{Device, Needs};
 use rpipe_recipes::{DeviceName, Devices};
 
@@ -29,6 +32,12 @@ impl Workers {
                 "list GPUs alone, or \"cpu\" alone",
             ));
         }
+        if !names.iter().all(|name| discriminant(name) == discriminant(&names[0])) {
+            return Err(Error::setup(
+                "hardware.devices mixes CUDA with Vulkan, whose results differ by rounding",
+                "list devices of one kind",
+            ));
+        }
         Ok(Self { devices: open(&names)?, names })
     }
 
@@ -36,8 +45,11 @@ impl Workers {
     pub fn check(&self, needs: &Needs) -> Result<()> {
         self.devices.iter().try_for_each(|device| device.supports(needs))?;
         for name in &self.names {
-            if let DeviceName::Cuda(ordinal) = *name {
-                Cuda::open(ordinal)?.verify(needs.precision)?;
+            match *name {
+                DeviceName::Cuda(ordinal) => Cuda::open(ordinal)?.verify(needs.precision)?,
+                #[cfg(feature = "vulkan")]
+                DeviceName::Vulkan(ordinal) => open_vulkan(ordinal)?.verify(needs.precision)?,
+                _ => {}
             }
         }
         Ok(())
@@ -45,6 +57,15 @@ impl Workers {
 
     pub fn on_cpu(&self) -> bool {
         self.names.contains(&DeviceName::Cpu)
+    }
+
+    /// Whether their memory is the host's.
+    pub fn share_ram(&self) -> bool {
+        self.devices.iter().any(|device| device.shares_ram())
+    }
+
+    pub fn on_cuda(&self) -> bool {
+        matches!(self.names[0], DeviceName::Cuda(_))
     }
 
     /// The free memory of each.
@@ -89,5 +110,17 @@ fn open_one(name: DeviceName, sharing: usize) -> Result<Arc<dyn Device>> {
             Ok(Arc::new(Cpu::open(cpu::Options { threads, ..cpu::Options::default() })?))
         }
         DeviceName::Cuda(ordinal) => Ok(Arc::new(Cuda::open(ordinal)?)),
+        #[cfg(feature = "vulkan")]
+        DeviceName::Vulkan(ordinal) => Ok(Arc::new(open_vulkan(ordinal)?)),
+        #[cfg(not(feature = "vulkan"))]
+        DeviceName::Vulkan(_) => Err(Error::setup(
+            format!("this rpipe was built without Vulkan, which {name} needs"),
+            "build it again with `--features vulkan`",
+        )),
     }
+}
+
+#[cfg(feature = "vulkan")]
+pub(crate) fn open_vulkan(ordinal: usize) -> rpipe_devices::Result<Vulkan> {
+    Vulkan::open(ordinal, vulkan::Options::default())
 }

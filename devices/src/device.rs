@@ -17,6 +17,11 @@ pub trait Device: Send + Sync {
     /// Round figures for planning.
     fn nominal(&self) -> Nominal;
 
+    /// Whether its memory is taken from the host's.
+    fn shares_ram(&self) -> bool {
+        self.nominal().cores > 0
+    }
+
     /// The NUMA node that it is attached to, if the machine says.
     fn numa_node(&self) -> Option<usize> {
         None
@@ -55,7 +60,7 @@ pub struct Nominal {
 }
 
 impl Nominal {
-    /// An NVIDIA card's, with these rates.
+    /// A card's, with these rates.
     pub fn gpu(flops_per_second: f64, link_bytes_per_second: f64) -> Self {
         Self {
             flops_per_second,
@@ -74,6 +79,17 @@ pub struct Needs {
     pub precision: Precision,
     /// The size of one attention head.
     pub head_dim: usize,
+    /// Whether it is a mixture of experts.
+    pub has_experts: bool,
+    /// Whether any of its weights are quantised.
+    pub is_quantized: bool,
+}
+
+impl Needs {
+    /// Those of a dense model with plain weights.
+    pub fn dense(precision: Precision, head_dim: usize) -> Self {
+        Self { precision, head_dim, has_experts: false, is_quantized: false }
+    }
 }
 
 /// What a stream will be asked to do.
@@ -97,6 +113,12 @@ pub trait Stream: Send {
 
     /// Runs an operation.
     fn run(&mut self, op: Op) -> Result<()>;
+
+    /// Runs code on burn's tensors, if the back end has any. Its error fails the stream.
+    #[cfg(feature = "burn")]
+    fn call(&mut self, _: crate::TensorCode) -> Result<()> {
+        Err(crate::Error::Fault("this device does not run burn's tensors".into()))
+    }
 
     /// An event that fires when all work so far has ended.
     fn record(&mut self) -> Result<Event>;

@@ -26,9 +26,13 @@ impl Error {
 
     /// A caught panic, which is a bug in rpipe.
     pub fn from_panic(panic: &(dyn Any + Send)) -> Self {
+        Self::Fault(format!("a bug in rpipe stopped a thread: {}", Self::panic_text(panic)))
+    }
+
+    /// What a caught panic said.
+    pub fn panic_text(panic: &(dyn Any + Send)) -> &str {
         let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Self::Fault(format!("a bug in rpipe stopped a thread: {text}"))
+        text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message")
     }
 }
 

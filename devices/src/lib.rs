@@ -30,6 +30,11 @@ mod ram;
 pub mod random;
 mod shapes;
 pub mod speed;
+#[cfg(feature = "burn")]
+mod tensors;
+mod threaded;
+#[cfg(feature = "vulkan")]
+pub mod vulkan;
 
 pub use device::{Device, Event, Marker, Needs, Nominal, Stream, StreamRole};
 pub use error::{Error, Result};
@@ -40,3 +45,5 @@ pub use op::{Attention, Choice, Clamp, Op, Operand, Quantized, Scaled, Sums, Tur
 pub use packing::Packing;
 pub use precision::Precision;
 pub use ram::available_memory;
+#[cfg(feature = "burn")]
+pub use tensors::{TensorCode, TensorMemory};

@@ -185,7 +185,7 @@ fn kernels_are_compiled_once_unless_the_cache_is_damaged_or_unusable() {
 fn models_that_the_kernels_cannot_run_are_refused() {
     in_child(|| {
         let device = Cuda::open(0).unwrap();
-        let needs = |precision, head_dim| Needs { precision, head_dim };
+        let needs = Needs::dense;
         device.supports(&needs(Precision::Bf16, 128)).unwrap();
         refused(device.supports(&needs(Precision::Bf16, 96)), "size 96", "hardware.devices");
         refused(device.supports(&needs(Precision::F32, 64)), "not in f32", "train.precision");
@@ -198,7 +198,7 @@ fn models_that_the_kernels_cannot_run_are_refused() {
 fn each_precision_needs_its_architecture() {
     let supports = |capability: Option<(i32, i32)>, precision| {
         let capability = capability.map(|(major, minor)| cuda::Version { major, minor });
-        cuda::supports("the card", capability, &Needs { precision, head_dim: 64 })
+        cuda::supports("the card", capability, &Needs::dense(precision, 64))
     };
     for capability in [None, Some((8, 9)), Some((9, 0)), Some((12, 0))] {
         supports(capability, Precision::Fp8).unwrap();
@@ -219,7 +219,7 @@ fn what_fp8_lacks_is_named_and_stops_nothing_else() {
         let [cause, cure] = ["CAUSE", "CURE"].map(|name| std::env::var(name).unwrap());
         let device = Cuda::open(0).unwrap();
         refused(device.verify(Precision::Fp8), &cause, &cure);
-        device.supports(&Needs { precision: Precision::F16, head_dim: 64 }).unwrap();
+        device.supports(&Needs::dense(Precision::F16, 64)).unwrap();
 
         let mut carver = Carver::new(device.alloc(1 << 14).unwrap());
         let [x, out] = [(); 2].map(|()| carver.matrix(16, 16, DType::Bf16));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use rpipe_devices::{Carver, DType, Matrix, Region};
 use rpipe_schedules::Payload;
 
-use crate::{Error, ModelConfig, Result};
+use crate::{Error, Result};
 
 /// One row of training data.
 #[derive(Clone, Copy, Debug)]
@@ -18,7 +18,25 @@ pub struct Example<'a> {
     pub weights: Option<&'a [f32]>,
 }
 
-/// Consecutive examples of a step.
+/// How many values of each token travel with a micro-batch.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Widths {
+    /// From one unit to the next: the hidden state, and the two matrices of a [`Carry`].
+    pub activation: [usize; 3],
+    /// RoPE's cosines and sines.
+    pub angles: usize,
+    /// What an app's own loss compares an output with.
+    pub expected: usize,
+}
+
+impl Widths {
+    /// All that passes from one unit to the next.
+    pub fn whole(self) -> usize {
+        self.activation.iter().sum()
+    }
+}
+
+/// Consecutive examples of a step. For an app's own layers, each is one token and one target.
 #[derive(Debug, Default)]
 pub(crate) struct MicroBatch {
     /// How many of the step's tokens come before it.
@@ -31,6 +49,9 @@ pub(crate) struct MicroBatch {
     labels: Vec<u32>,
     /// Of each target's loss.
     pub weights: Vec<f32>,
+    /// For an app's own layers, the examples' values, which take the place of an embedding's.
+    pub inputs: Vec<f32>,
+    expected: Vec<f32>,
 }
 
 /// A micro-batch's description, on a device.
@@ -46,6 +67,9 @@ pub(crate) struct BatchView {
     pub labels: Matrix,
     /// f32 `[targets, 1]`.
     pub weights: Matrix,
+    /// f32 `[targets, Widths::expected]`.
+    #[cfg_attr(not(feature = "burn"), expect(dead_code))]
+    pub expected: Matrix,
 }
 
 /// What a router hands to each group of its experts, after the hidden state. A dense model's has no
@@ -61,12 +85,12 @@ pub(crate) struct Carry {
 /// The hidden state and the carry, in an activation's `region`.
 pub(crate) fn activation(
     region: Region,
-    config: &ModelConfig,
+    widths: Widths,
     dtype: DType,
     tokens: usize,
 ) -> (Matrix, Carry) {
     let mut start = 0;
-    let [x, normed, weights] = config.activation_widths().map(|cols| {
+    let [x, normed, weights] = widths.activation.map(|cols| {
         let matrix = region.slice(start..region.bytes()).matrix(tokens, cols, dtype);
         start += tokens * cols * dtype.size();
         matrix
@@ -134,27 +158,23 @@ pub(crate) fn check(examples: &[Example], vocabulary: usize, longest: usize) -> 
 }
 
 /// The bytes that travel with a micro-batch of this size.
-pub(crate) fn payload(
-    config: &ModelConfig,
-    dtype: DType,
-    tokens: usize,
-    targets: usize,
-) -> Payload {
+pub(crate) fn payload(widths: Widths, dtype: DType, tokens: usize, targets: usize) -> Payload {
     Payload {
-        activation: tokens * config.activation_width() * dtype.size(),
-        batch: Carver::measure(|carver| BatchView::carve(carver, config.head_dim, tokens, targets)),
+        activation: tokens * widths.whole() * dtype.size(),
+        batch: Carver::measure(|carver| BatchView::carve(carver, widths, tokens, targets)),
         losses: targets.max(1) * size_of::<[f32; 2]>(),
     }
 }
 
 impl BatchView {
-    fn carve(carver: &mut Carver, head_dim: usize, tokens: usize, targets: usize) -> Self {
+    fn carve(carver: &mut Carver, widths: Widths, tokens: usize, targets: usize) -> Self {
         Self {
-            angles: carver.matrix(tokens, head_dim, DType::F32),
+            angles: carver.matrix(tokens, widths.angles, DType::F32),
             bounds: carver.matrix(tokens, 2, DType::U32),
             target_rows: carver.matrix(targets, 1, DType::U32),
             labels: carver.matrix(targets, 1, DType::U32),
             weights: carver.matrix(targets, 1, DType::F32),
+            expected: carver.matrix(targets, widths.expected, DType::F32),
         }
     }
 }
@@ -171,6 +191,29 @@ impl MicroBatch {
             micro
         };
         groups.into_iter().map(pack).collect()
+    }
+
+    /// The same for so many examples of an app's own layers.
+    #[cfg(feature = "burn")]
+    pub fn of_values(values: [&[f32]; 2], examples: usize, limit: usize) -> Vec<Self> {
+        let pack = |first_token: usize| {
+            let count = limit.min(examples - first_token);
+            let [inputs, expected] = values.map(|all| {
+                let width = all.len() / examples;
+                all[first_token * width..][..count * width].to_vec()
+            });
+            Self {
+                first_token,
+                ids: vec![0; count],
+                bounds: (0..count as u32).map(|row| [row, row + 1]).collect(),
+                target_rows: (0..count as u32).collect(),
+                labels: vec![0; count],
+                weights: vec![1.0; count],
+                inputs,
+                expected,
+            }
+        };
+        (0..examples).step_by(limit).map(pack).collect()
     }
 
     fn push(&mut self, example: &Example) {
@@ -194,22 +237,30 @@ impl MicroBatch {
         self.labels.len()
     }
 
+    /// The length of each of its rows.
+    pub fn rows(&self) -> impl Iterator<Item = usize> {
+        self.bounds.chunk_by(PartialEq::eq).map(<[_]>::len)
+    }
+
     /// The length of the row that its average token is in.
     pub fn row_length(&self) -> f64 {
         let lengths = self.bounds.iter().map(|[start, end]| f64::from(end - start));
         lengths.sum::<f64>() / self.tokens() as f64
     }
 
-    /// Writes what [`MicroBatch::view`] finds. `angles` has a row of `head_dim` for each position.
-    pub fn describe(&self, angles: &[f32], head_dim: usize, bytes: &mut [u8]) {
-        let rows = bytes.chunks_exact_mut(head_dim * size_of::<f32>());
-        for (token, ([start, _], row)) in self.bounds.iter().zip(rows).enumerate() {
-            let position = token - *start as usize;
-            row.copy_from_slice(bytemuck::cast_slice(&angles[position * head_dim..][..head_dim]));
+    /// Writes what [`MicroBatch::view`] finds. `angles` has a row for each position.
+    pub fn describe(&self, angles: &[f32], widths: Widths, bytes: &mut [u8]) {
+        let mut at = 0;
+        for length in self.rows() {
+            let row: &[u8] = bytemuck::cast_slice(&angles[..length * widths.angles]);
+            bytes[at..][..row.len()].copy_from_slice(row);
+            at += row.len();
         }
-        let mut at = self.tokens() * head_dim * size_of::<f32>();
-        let weights = bytemuck::cast_slice(&self.weights);
-        for words in [self.bounds.as_flattened(), &self.target_rows, &self.labels, weights] {
+        let [weights, expected] =
+            [&self.weights, &self.expected].map(|it| bytemuck::cast_slice(it));
+        for words in
+            [self.bounds.as_flattened(), &self.target_rows, &self.labels, weights, expected]
+        {
             at = at.next_multiple_of(rpipe_devices::ALIGN);
             bytes[at..][..size_of_val(words)].copy_from_slice(bytemuck::cast_slice(words));
             at += size_of_val(words);
@@ -217,7 +268,7 @@ impl MicroBatch {
     }
 
     /// Its description, once that is in `region`.
-    pub fn view(&self, region: Region, head_dim: usize) -> BatchView {
-        BatchView::carve(&mut Carver::new(region), head_dim, self.tokens(), self.targets())
+    pub fn view(&self, region: Region, widths: Widths) -> BatchView {
+        BatchView::carve(&mut Carver::new(region), widths, self.tokens(), self.targets())
     }
 }

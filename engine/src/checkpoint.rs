@@ -13,7 +13,7 @@ use safetensors::{Dtype, SafeTensors};
 use xxhash_rust::xxh3::Xxh3;
 
 use crate::error::{read_json, some_of};
-use crate::source::Encoding;
+use crate::source::{Encoding, Given};
 use crate::tensors::{Part, Tensor};
 use crate::{Error, Result};
 
@@ -28,6 +28,8 @@ pub enum Weights {
     Checkpoint(Checkpoint),
     /// Draws from this seed, for benchmarks.
     Random(u64),
+    /// An app's own.
+    Given(Arc<Given>),
 }
 
 /// The tensors of some safetensors files, by name.

@@ -24,6 +24,8 @@ mod export;
 mod folder;
 mod generate;
 mod hardware;
+#[cfg(feature = "burn")]
+pub mod layers;
 mod lora;
 mod loss_scale;
 mod merge;
@@ -58,6 +60,7 @@ pub use rpipe_offload::{AdamW, DiskOptions, Moments, Notice};
 pub use rpipe_schedules::{
     Cause, Class, Clipping, Dealing, Forecast, HostRates, Layout, Prefetch, UpdateMode, Updates,
 };
+pub use source::Given;
 pub use step::{Score, StepHandle, StepReport};
 pub use trace::{Trace, describe_shares};
 pub use trainer::{Settings, Start, Trainer, Wreck};

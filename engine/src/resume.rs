@@ -150,7 +150,7 @@ impl Resume {
         }
         Err(Error::setup(
             format!("{} holds other tensors than this job trains", self.folder.display()),
-            "resume with the recipe.toml that is in it",
+            blueprint.model.how_to_resume(),
         ))
     }
 }

@@ -175,6 +175,12 @@ impl Tensors {
         self.add(parts.into_iter().map(|(name, len)| (name, vec![len])), cols)
     }
 
+    /// Adds a tensor of any shape that is not empty, as rows of its last dimension.
+    #[cfg(feature = "burn")]
+    pub fn any(&mut self, name: &str, shape: &[usize]) -> Place {
+        self.add(std::iter::once((name.into(), shape.to_vec())), shape.last().copied())
+    }
+
     /// The parts of tensors that lie within some of the buffer's `elements`, to be put from `at` on.
     pub fn overlaps(
         &self,

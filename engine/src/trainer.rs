@@ -61,6 +61,11 @@ pub struct Wreck {
     pub is_whole: bool,
 }
 
+/// Cuts a batch into micro-batches of up to so many tokens.
+pub(crate) trait Pack: FnOnce(usize) -> Vec<MicroBatch> {}
+
+impl<F: FnOnce(usize) -> Vec<MicroBatch>> Pack for F {}
+
 /// A run in progress. Dropping it abandons the work that has not begun, and frees everything.
 pub struct Trainer {
     executor: Executor<Step>,
@@ -136,11 +141,17 @@ impl Trainer {
         examples: &[Example],
         learning_rate: f64,
     ) -> Result<StepHandle> {
+        self.check(examples)?;
+        self.train(|limit| MicroBatch::pack(examples, limit), learning_rate)
+    }
+
+    /// The same for a checked batch, which `pack` cuts up once it is its turn.
+    pub(crate) fn train(&mut self, pack: impl Pack, learning_rate: f64) -> Result<StepHandle> {
         if !(0.0..f64::INFINITY).contains(&learning_rate) {
             let help = "give a finite learning rate of 0 or more";
             return Err(Error::setup(format!("the learning rate is {learning_rate}"), help));
         }
-        let (mut step, plan) = self.plan(Purpose::Training, examples)?;
+        let (mut step, plan) = self.plan(Purpose::Training, pack)?;
         let most = if plan.tasks.len() > MOST_TRACED_TASKS { 2 } else { TRACED_STEPS };
         let is_traced = self.steps < most && self.steps == self.traced.len() as u64;
         step.learning_rate = learning_rate;
@@ -149,7 +160,7 @@ impl Trainer {
         } else {
             self.pace.wants_a_step().then(|| Log::new(Coverage::Passes))
         };
-        let handle = self.start(step, plan, examples)?;
+        let handle = self.start(step, plan)?;
         self.traced.extend(is_traced.then(|| Arc::clone(&handle.step)));
         self.open = Some(Arc::clone(&handle.step));
         Ok(handle)
@@ -170,8 +181,14 @@ impl Trainer {
     /// Starts a batch's forward passes alone, on the weights that have every committed update. It
     /// changes no state. The handle's report cannot be read.
     pub fn evaluate(&mut self, examples: &[Example]) -> Result<StepHandle> {
-        let (step, plan) = self.plan(Purpose::Evaluation, examples)?;
-        let handle = self.start(step, plan, examples)?;
+        self.check(examples)?;
+        self.score(|limit| MicroBatch::pack(examples, limit))
+    }
+
+    /// The same for a checked batch.
+    pub(crate) fn score(&mut self, pack: impl Pack) -> Result<StepHandle> {
+        let (step, plan) = self.plan(Purpose::Evaluation, pack)?;
+        let handle = self.start(step, plan)?;
         self.serial += 1;
         self.unbroken = self.unbroken.or((self.steps > 0).then_some(self.steps));
         Ok(handle)
@@ -229,17 +246,34 @@ impl Trainer {
 
     /// Refuses what [`Trainer::forward_backward`] and [`Trainer::evaluate`] could not take now.
     pub fn check(&self, examples: &[Example]) -> Result<()> {
-        if self.open.is_some() {
-            let help = "call `step` after each `forward_backward`, which takes a whole step's rows";
-            return Err(Error::setup("the step before has not been committed", help));
-        }
+        self.check_turn()?;
         let Blueprint { model, capacity, .. } = &*self.state.blueprint;
         batch::check(examples, model.config().vocabulary, *capacity)
     }
 
-    /// Checks and packs a batch, waits until it is not too far ahead, and plans its passes.
-    fn plan(&mut self, purpose: Purpose, examples: &[Example]) -> Result<(Step, Plan)> {
-        self.check(examples)?;
+    pub(crate) fn check_turn(&self) -> Result<()> {
+        if self.open.is_some() {
+            let help = "call `step` after each `forward_backward`, which takes a whole step's rows";
+            return Err(Error::setup("the step before has not been committed", help));
+        }
+        Ok(())
+    }
+
+    /// Waits for every committed update, and reads one tensor of an f32 model.
+    #[cfg(feature = "burn")]
+    pub(crate) fn values(&mut self, unit: usize, name: &str) -> Result<Vec<f32>> {
+        use rpipe_schedules::Kind::{Frozen, Trained};
+        self.finish_before(self.serial)?;
+        let model = &self.state.blueprint.model;
+        let all = [Frozen, Trained]
+            .map(|kind| model.tensors(kind, unit).list.iter().map(move |it| (kind, it)));
+        let (kind, tensor) = (all.into_iter().flatten().find(|(_, it)| it.name == name))
+            .ok_or_else(|| Error::Fault(format!("there is no {name}")))?;
+        self.state.values(kind, unit, tensor, self.steps)
+    }
+
+    /// Waits until it is not too far ahead, packs a batch, and plans its passes.
+    fn plan(&mut self, purpose: Purpose, pack: impl Pack) -> Result<(Step, Plan)> {
         let blueprint = Arc::clone(&self.state.blueprint);
         let Blueprint { model, hardware, micro_batch_tokens, .. } = &*blueprint;
         self.finish_before((self.serial + 1).saturating_sub(STEPS_IN_FLIGHT))?;
@@ -249,17 +283,20 @@ impl Trainer {
             self.rebalance()?;
         }
 
-        let micros = MicroBatch::pack(examples, *micro_batch_tokens);
+        let micros = pack(*micro_batch_tokens);
         let size =
-            |m: &MicroBatch| batch::payload(model.config(), model.dtype(), m.tokens(), m.targets());
+            |m: &MicroBatch| batch::payload(model.widths, model.dtype(), m.tokens(), m.targets());
         let plan = self.dispatcher.passes_for(purpose, &Vec::from_iter(micros.iter().map(size)));
         Ok((Step::new(self.steps(), purpose, micros, model.units.len() + 1), plan))
     }
 
-    fn start(&mut self, step: Step, plan: Plan, examples: &[Example]) -> Result<StepHandle> {
+    fn start(&mut self, step: Step, plan: Plan) -> Result<StepHandle> {
         let step = Arc::new(step);
-        let tallied = self.submit(plan, &step, |action| matches!(action, Action::Tally { .. }))?;
-        let rows = Vec::from_iter(examples.iter().map(|example| example.input_ids.len()));
+        // A handle's loss then waits for the last draw.
+        let draws = self.state.blueprint.model.shares_generator();
+        let is_wanted = |action: &Action| draws || matches!(action, Action::Tally { .. });
+        let tallied = self.submit(plan, &step, is_wanted)?;
+        let rows = Vec::from_iter(step.micros.iter().flat_map(MicroBatch::rows));
         let flops = self.state.blueprint.model.flops(&rows, step.targets);
         Ok(StepHandle { step, tallied, flops })
     }
@@ -290,7 +327,7 @@ impl Trainer {
         &mut self,
         plan: Plan,
         step: &Arc<Step>,
-        wanted: fn(&Action) -> bool,
+        wanted: impl Fn(&Action) -> bool,
     ) -> Result<Vec<Signal>> {
         let bug = |invalid| Error::Fault(format!("a bug in rpipe's planner: {invalid}"));
         self.validator.check(&plan).map_err(bug)?;

@@ -39,6 +39,11 @@ pub(crate) trait Unit: Send + Sync {
     /// output's gradient to the input's.
     fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()>;
 
+    /// Whether it draws from a generator that the whole process shares.
+    fn shares_generator(&self) -> bool {
+        false
+    }
+
     /// How many values of each token it keeps while text is generated.
     fn cache_width(&self) -> usize {
         0

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 use std::thread;
 
-use rpipe_engine::{Notice, Resume, Watchdog};
+use rpipe_engine::{Resume, Watchdog};
 use rpipe_recipes::{DeviceName, Devices};
 
 use crate::error::{Error, Result};
@@ -211,9 +211,7 @@ fn watched<T>(watchdog: &Watchdog, tell: Tell, stop: &StopHandle, work: impl FnO
         let watch = move || {
             let _guard = Guard(stop);
             while ended.recv_timeout(watchdog.interval()) == Err(mpsc::RecvTimeoutError::Timeout) {
-                for Notice { problem, help } in &watchdog.poll() {
-                    tell(Event::Warning { problem, help });
-                }
+                watchdog.poll().iter().for_each(|notice| tell(Event::warning(notice)));
             }
         };
         if let Err(cause) =

@@ -11,6 +11,8 @@ mod format_1;
 mod full;
 mod generate;
 mod init;
+#[cfg(feature = "burn")]
+mod layers;
 mod library;
 mod long_rows;
 mod lost_gpu;
@@ -32,3 +34,4 @@ mod simulate;
 mod support;
 mod tables;
 mod tiers;
+mod vulkan;

@@ -8,12 +8,14 @@ mod fp8;
 mod link;
 mod scene;
 
+use std::fmt::Display;
+
 use serde::Serialize;
 
 pub use link::{LinkSpeeds, link_speeds, link_speeds_together};
 
 use crate::cpu::{self, Cpu};
-use crate::{Device, Needs, Precision, Result};
+use crate::{Device, Error, Needs, Precision, Result};
 use scene::Bench;
 
 /// How far one operation is from the CPU's, in its worst case.
@@ -36,18 +38,38 @@ impl OpCheck {
     }
 }
 
-/// Runs every operation of `precision` on `device` and on the CPU, and compares the results.
+/// Refuses the device of this `name` if any of its `checks` failed.
+pub(crate) fn judge(name: impl Display, checks: &[OpCheck]) -> Result<()> {
+    let wrong: Vec<_> = checks
+        .iter()
+        .filter(|op| !op.passed())
+        .map(|op| format!("{} (error {:.1e}, limit {:.1e})", op.name, op.error, op.limit))
+        .collect();
+    if wrong.is_empty() {
+        return Ok(());
+    }
+    Err(Error::setup(
+        format!("{name} does not match the CPU in {}", wrong.join(", ")),
+        "undo any overclocking and update the driver; if that does not help, report it with the \
+         output of `rpipe doctor`",
+    ))
+}
+
+/// Runs every operation of `precision` that `device` has, there and on the CPU, and compares them.
 ///
 /// The cases have awkward sizes and strides. Outputs and the gaps between rows start as NaN.
 pub fn operations(device: &dyn Device, precision: Precision) -> Result<Vec<OpCheck>> {
     let dtype = precision.dtype();
     for head_dim in cases::HEAD_DIMS {
-        device.supports(&Needs { precision, head_dim })?;
+        device.supports(&Needs::dense(precision, head_dim))?;
     }
     let mut tested = Bench::new(device)?;
     let mut reference = Bench::new(&Cpu::open(cpu::Options::default())?)?;
     let mut all = cases::all(precision);
-    all.extend(experts::all());
+    let dense = Needs::dense(precision, cases::HEAD_DIMS[0]);
+    if device.supports(&Needs { has_experts: true, is_quantized: true, ..dense }).is_ok() {
+        all.extend(experts::all());
+    }
     if precision == Precision::Fp8 {
         all.extend(fp8::all());
     }

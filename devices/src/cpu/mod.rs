@@ -7,12 +7,14 @@ mod attention;
 mod columns;
 mod link;
 mod matmul;
+mod perform;
 mod prefetch;
 mod quantize;
 mod routing;
 mod rowwise;
 mod simd;
-mod stream;
+#[cfg(feature = "burn")]
+mod tensors;
 mod transpose;
 mod view;
 
@@ -21,6 +23,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
+use crate::threaded::ThreadedStream;
 use crate::{
     Device, Error, HostMemory, Needs, Nominal, Owner, Region, Result, Stream, StreamRole, random,
 };
@@ -45,7 +48,7 @@ pub fn cores() -> NonZeroUsize {
 
 /// `0..total` in pieces of `size`.
 #[inline(always)]
-fn pieces(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+pub(crate) fn pieces(total: usize, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
     (0..total).step_by(size).map(move |start| start..total.min(start + size))
 }
 
@@ -128,6 +131,7 @@ impl Device for Cpu {
     fn stream(&self, role: StreamRole) -> Result<Box<dyn Stream>> {
         let index = self.streams.fetch_add(1, Ordering::Relaxed);
         let chaos_key = self.chaos_seed.map(|seed| random::bits(seed, index));
-        Ok(Box::new(stream::CpuStream::start(Arc::clone(&self.shared), role, chaos_key)?))
+        let performer = perform::OnCpu { shared: Arc::clone(&self.shared), role };
+        Ok(Box::new(ThreadedStream::start(performer, self.shared.owner, role, chaos_key)?))
     }
 }

@@ -16,8 +16,7 @@ use super::stream::CudaStream;
 use super::support;
 use crate::cache::Entry;
 use crate::{
-    Device, Error, HostMemory, Needs, Nominal, Owner, Precision, Region, Result, Stream,
-    StreamRole, check,
+    Device, HostMemory, Needs, Nominal, Owner, Precision, Region, Result, Stream, StreamRole, check,
 };
 
 /// Left free for cuBLAS's workspace, the kernels that it loads on first use, and the driver.
@@ -96,19 +95,7 @@ impl Cuda {
     /// Refuses the card if any `checks` of `precision` failed. Either way, [`Cuda::verify`] remembers.
     pub fn judge(&self, precision: Precision, checks: &[check::OpCheck]) -> Result<()> {
         let (gpu, pass) = (self.gpu(), self.pass(precision)?);
-        let wrong: Vec<_> = checks
-            .iter()
-            .filter(|op| !op.passed())
-            .map(|op| format!("{} (error {:.1e}, limit {:.1e})", op.name, op.error, op.limit))
-            .collect();
-        if !wrong.is_empty() {
-            pass.forget();
-            return Err(Error::setup(
-                format!("{gpu} does not match the CPU in {}", wrong.join(", ")),
-                "undo any overclocking and update the driver; if that does not help, report it \
-                 with the output of `rpipe doctor`",
-            ));
-        }
+        check::judge(gpu, checks).inspect_err(|_| pass.forget())?;
         pass.write(gpu.name.as_bytes());
         Ok(())
     }

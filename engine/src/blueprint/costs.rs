@@ -37,7 +37,7 @@ pub(super) fn of(
         // Each expert pays a product's fixed costs for its few tokens.
         let (share, kind, products) = match model.roles[index] {
             Role::Attention(_) => (1.0, 0, 1.0),
-            Role::Mlp(_) | Role::Router(_) => (1.0, 1, 1.0),
+            Role::Mlp(_) | Role::Router(_) | Role::Own(_) => (1.0, 1, 1.0),
             Role::Experts(..) => (1.0, 1, model.sparsity()),
             Role::Head => (shape.target_share, 2, 1.0),
         };
@@ -66,11 +66,11 @@ pub(super) fn of(
         }
     });
     let Payload { activation, batch, losses } =
-        batch::payload(model.config(), dtype, capacity, capacity);
+        batch::payload(model.widths, dtype, capacity, capacity);
     let [activation, losses] = [activation, losses].map(|bytes| bytes.next_multiple_of(ALIGN));
     let embedding = match [Kind::Frozen, Kind::Trained].map(|k| bytes(k, model.units.len())) {
-        [0, 0] => Embedding::Tied,
-        [0, trained] => Embedding::Trained(trained),
+        _ if model.shares_table() => Embedding::Tied,
+        [0, trained @ (1..)] => Embedding::Trained(trained),
         [frozen, _] => Embedding::Frozen(frozen),
     };
     let block = Block {

@@ -193,7 +193,7 @@ impl Blueprint {
     pub(crate) fn amount(&self, tokens: usize) -> f64 {
         let overhead = self.hardware.workers[0].nominal.overhead_tokens as f64;
         let typical = self.workload.typical.activation
-            / self.model.config().activation_width()
+            / self.model.widths.whole()
             / self.model.dtype().size();
         (tokens as f64 + overhead) / (typical as f64 + overhead)
     }
@@ -220,9 +220,11 @@ impl Wanted<'_> {
         let updates = Updates { clipping: model.clipping(updates.clipping), ..updates };
         let (rows, ample) = (shape.typical(), hardware.workers[0].nominal.ample_tokens);
         let ample = ample << (model.sparsity().min(MOST_WIDENING) as usize).ilog2();
+        // One example of an app's own may be as large as many tokens.
+        let fewest = if model.decoder.is_some() { FEWEST_TOKENS } else { 1 };
         let halvings = std::iter::successors(Some(ample), |tokens| Some(tokens / 2));
         let sizes = hardware.micro_batch_tokens.map_or_else(
-            || halvings.take_while(|&tokens| tokens >= FEWEST_TOKENS).collect(),
+            || halvings.take_while(|&tokens| tokens >= fewest).collect(),
             |tokens| vec![tokens],
         );
 
@@ -240,7 +242,7 @@ impl Wanted<'_> {
             let workload = Workload {
                 micro_batches,
                 most_micro_batches,
-                typical: batch::payload(model.config(), model.dtype(), each, each),
+                typical: batch::payload(model.widths, model.dtype(), each, each),
                 // No step has more micro-batches than rows, so larger rounds would only waste memory.
                 round_size: hardware.round_size.map(|size| size.min(rows.len())),
                 updates,

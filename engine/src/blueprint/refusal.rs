@@ -43,9 +43,14 @@ impl Wanted<'_> {
 
     fn too_little_vram(self, hardware: &Hardware, needed: u64) -> (String, String) {
         let tokens = hardware.micro_batch_tokens.unwrap_or(0).max(self.shape.longest_row);
+        let what = match (&self.model.decoder, tokens) {
+            (Some(_), _) => "tokens",
+            (None, 1) => "example",
+            (None, _) => "examples",
+        };
         let (shown, allowed) = (human_bytes(needed), human_budget(hardware.most_vram()));
         let problem = format!(
-            "a worker needs at least {shown} to run this model on {tokens} tokens at a time, and \
+            "a worker needs at least {shown} to run this model on {tokens} {what} at a time, and \
              its budget is {allowed}"
         );
         let cure = match hardware.storage.is_described() && hardware.vram >= needed {
@@ -139,9 +144,10 @@ impl Wanted<'_> {
         let fits = |wanted: Wanted, hardware: &Hardware| {
             wanted.fit(hardware).is_ok_and(|fit| wanted.has_disk_for(hardware, &fit.layout))
         };
-        let lora = Lora::new(16, 32.0);
-        let adapted = Model::new(self.model.config().clone(), Method::Lora(lora))
-            .and_then(|adapted| adapted.in_precision(self.model.precision()));
+        let adapted = self.model.decoder.clone().and_then(|config| {
+            let adapted = Model::new(config, Method::Lora(Lora::new(16, 32.0)));
+            adapted.and_then(|adapted| adapted.in_precision(self.model.precision())).ok()
+        });
         let steps = vec![vec![SHORT_ROW; self.shape.typical().len()]];
         let short = &StepShape { steps, longest_row: SHORT_ROW, ..*self.shape };
         let planned = Hardware { micro_batch_tokens: None, round_size: None, ..hardware.clone() };
@@ -166,11 +172,15 @@ impl Wanted<'_> {
                 "set train.optimizer_state = \"8bit\"",
                 fits(self, &Hardware { moments: Moments::EightBit, ..hardware.clone() }),
             ),
-            ("lower data.max_length", fits(Wanted { shape: short, ..self }, hardware)),
+            (
+                "lower data.max_length",
+                self.model.decoder.is_some() && fits(Wanted { shape: short, ..self }, hardware),
+            ),
             (
                 "set train.method = \"lora\"",
                 self.model.lora().is_none()
-                    && adapted.is_ok_and(|model| fits(Wanted { model: &model, ..self }, hardware)),
+                    && adapted
+                        .is_some_and(|model| fits(Wanted { model: &model, ..self }, hardware)),
             ),
         ];
         let others = Vec::from_iter(others.iter().filter(|(_, fits)| *fits).map(|(cure, _)| *cure));

@@ -48,7 +48,7 @@ impl Blueprint {
         for rows in &self.shape.steps {
             let payload = |group: &Range<usize>| {
                 let tokens = rows[group.clone()].iter().sum();
-                batch::payload(self.model.config(), self.model.dtype(), tokens, tokens)
+                batch::payload(self.model.widths, self.model.dtype(), tokens, tokens)
             };
             let groups = batch::group(rows.iter().copied(), self.micro_batch_tokens);
             let passes =

@@ -88,12 +88,13 @@ impl Probe {
     pub fn time(&self, device: &dyn Device) -> Result<ByKind> {
         let (config, tokens) = (self.model.config(), self.micro.tokens());
         let described =
-            batch::payload(config, self.model.dtype(), tokens, self.micro.targets()).batch;
+            batch::payload(self.model.widths, self.model.dtype(), tokens, self.micro.targets())
+                .batch;
         let bytes = self.bytes();
         let (memory, batch) = (device.alloc(bytes)?, device.alloc(described)?);
         let description = HostArena::new(described)?.take(described);
         description.write(|bytes| {
-            self.micro.describe(&config.rope.angles(tokens), config.head_dim, bytes)
+            self.micro.describe(&config.rope.angles(tokens), self.model.widths, bytes)
         });
         let stream = &mut *device.stream(StreamRole::Compute)?;
         stream.upload(batch, &description, 0)?;
@@ -138,7 +139,7 @@ impl Probe {
         let Self { model, micro, .. } = self;
         let [frozen, trained, gradients, saved, scratch, x, losses] =
             self.carve(unit, &mut Carver::new(memory));
-        let (x, carry) = batch::activation(x, model.config(), model.dtype(), micro.tokens());
+        let (x, carry) = batch::activation(x, model.widths, model.dtype(), micro.tokens());
         let mut ops = Ops {
             stream,
             precision: model.precision(),
@@ -150,7 +151,7 @@ impl Probe {
             losses: Some(losses),
             carry,
             host: None,
-            batch: micro.view(batch, model.config().head_dim),
+            batch: micro.view(batch, model.widths),
             micro,
             target_weight: 1.0,
             random_key: Some(0),

@@ -148,8 +148,16 @@ fn embed(
     output: &Span,
 ) -> Result<()> {
     let model = &state.blueprint.model;
-    let (config, size) = (model.config(), model.dtype().size());
-    state.write(batch, |bytes| micro.describe(&state.angles, config.head_dim, bytes))?;
+    state.write(batch, |bytes| micro.describe(&state.angles, model.widths, bytes))?;
+    let size = model.dtype().size();
+    let Some(config) = &model.decoder else {
+        let inputs = micro.inputs.chunks_exact(micro.inputs.len() / micro.tokens());
+        return state.write(output, |out| {
+            for (row, input) in out.chunks_mut(model.widths.whole() * size).zip(inputs) {
+                row[..size_of_val(input)].copy_from_slice(cast_slice(input));
+            }
+        });
+    };
     // A row may run from one chunk into the next.
     let (width, length) = (config.hidden * size, table[0].bytes.len());
     let (first, mut rows) = (model.embedding_start() * size, Vec::new());
@@ -230,7 +238,7 @@ fn diverged(state: &State, step: &Step, detail: &str) -> Error {
     let cure = if state.scales.is_some() {
         BEYOND_F16
     } else {
-        "lower train.learning_rate, keep train.max_grad_norm above 0, and check the model's weights"
+        "lower the learning rate, keep train.max_grad_norm above 0, and check the model's weights"
     };
     Error::Fault(format!("the gradient of step {} is not finite, {detail}; {cure}", step.index + 1))
 }

@@ -107,19 +107,19 @@ impl StreamRunner {
     fn pass(&mut self, step: &Step, pass: &Pass) -> Result<()> {
         let state = &*self.state;
         let model = &state.blueprint.model;
-        let (config, dtype) = (model.config(), model.dtype());
+        let (widths, dtype) = (model.widths, model.dtype());
         let micro = &step.micros[pass.micro];
         let activation = |span| -> Result<_> {
-            Ok(batch::activation(state.region(span)?, config, dtype, micro.tokens()))
+            Ok(batch::activation(state.region(span)?, widths, dtype, micro.tokens()))
         };
         let copy = |stream: &mut dyn Stream, to, from| {
             let whole = |span| -> Result<_> {
-                Ok(state.region(span)?.matrix(micro.tokens(), config.activation_width(), dtype))
+                Ok(state.region(span)?.matrix(micro.tokens(), widths.whole(), dtype))
             };
             stream.run(Op::Copy { out: whole(to)?, x: whole(from)? })
         };
         let host = self.sorting.as_ref();
-        let batch = micro.view(state.region(&pass.batch)?, config.head_dim);
+        let batch = micro.view(state.region(&pass.batch)?, widths);
         let shares = shares(state, pass)?;
         let (losses, target_weight) = match &pass.work {
             Work::Fused { losses, .. } => (

@@ -59,7 +59,7 @@ impl Buffers {
             .fold([0; 2], |most, [saved, _, scratch]| [most[0].max(saved), most[1].max(scratch)]);
         let widths = model.units.iter().map(|unit| unit.cache_width());
         Self {
-            x: carver.region(chunk * config.activation_width() * dtype.size()),
+            x: carver.region(chunk * model.widths.whole() * dtype.size()),
             angles: carver.region(chunk * config.head_dim * size_of::<f32>()),
             bounds: carver.region(chunk * size_of::<[u32; 2]>()),
             logits: carver.region(config.vocabulary * size_of::<f32>()),
@@ -171,8 +171,9 @@ impl Decoder {
             target_rows: no_targets,
             labels: no_targets,
             weights: buffers.bounds.matrix(0, 1, DType::F32),
+            expected: buffers.bounds.matrix(0, 0, DType::F32),
         };
-        Ok((batch::activation(buffers.x, config, dtype, tokens), batch))
+        Ok((batch::activation(buffers.x, model.widths, dtype, tokens), batch))
     }
 
     fn run(&mut self, unit: usize, (x, carry): (Matrix, Carry), batch: BatchView) -> Result<()> {

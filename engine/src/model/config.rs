@@ -107,17 +107,6 @@ impl<'a> Fields<'a> {
 }
 
 impl ModelConfig {
-    /// The columns of the hidden state, and of the two matrices of a [`crate::batch::Carry`].
-    pub(crate) fn activation_widths(&self) -> [usize; 3] {
-        let experts = self.mixture.as_ref().map_or(0, |mixture| mixture.experts);
-        [self.hidden, self.hidden * experts.min(1), experts]
-    }
-
-    /// The values of a token that pass from one unit to the next.
-    pub(crate) fn activation_width(&self) -> usize {
-        self.activation_widths().iter().sum()
-    }
-
     /// Its first layer, and a head with a small vocabulary. One MLP stands for a token's experts.
     pub(crate) fn one_layer(&self) -> Self {
         let (windows, vocabulary) = (self.windows[..1].to_vec(), self.vocabulary.min(4096));

@@ -49,9 +49,10 @@ impl Model {
                 "use the original checkpoint, such as openai/gpt-oss-20b, whose MXFP4 is as small",
             ));
         }
-        let embedding = Tensor::alone(EMBEDDING, vec![self.config.vocabulary, self.config.hidden]);
+        let embedding =
+            Tensor::alone(EMBEDDING, vec![self.config().vocabulary, self.config().hidden]);
         // A tied head is the embedding, unless the checkpoint stores it all the same.
-        let has_head = !self.config.tied_head || checkpoint.holds(HEAD);
+        let has_head = !self.config().tied_head || checkpoint.holds(HEAD);
         let own = self.frozen().chain(self.trained()).filter(|tensor| match &*tensor.name {
             HEAD => has_head,
             EMBEDDING => false,
@@ -62,13 +63,20 @@ impl Model {
         let help = "check that config.json belongs to these weights, and that no shard is missing";
         checkpoint.check(own.chain([&embedding]), spare, help)?;
         let Some(packing) = self.packing().filter(|_| !self.quantizes()) else { return Ok(()) };
-        let mut packed = self.units.iter().flat_map(|unit| unit.weights().frozen.packed());
-        packed.try_for_each(|tensor| checkpoint.check_packed(tensor, packing))
+        self.packed().try_for_each(|tensor| checkpoint.check_packed(tensor, packing))
+    }
+
+    /// The cure for a checkpoint of something else.
+    pub(crate) fn how_to_resume(&self) -> &'static str {
+        match self.decoder {
+            Some(_) => "resume with the recipe.toml that is in it",
+            None => "resume with the layers and the settings that it was saved with",
+        }
     }
 
     /// Refuses a checkpoint's weights unless they are just those that are trained.
     pub(crate) fn check_trained(&self, files: Checkpoint) -> Result<Checkpoint> {
-        let (saved, help) = (self.saved_tensors(), "resume with the recipe.toml that is in it");
+        let (saved, help) = (self.saved_tensors(), self.how_to_resume());
         files.check(saved.iter().map(|(_, tensor)| tensor), |_| false, help)?;
         Ok(files)
     }

@@ -61,7 +61,7 @@ impl Model {
         let [modules, parameters] = [false, true]
             .map(|kind| self.projections().filter(move |it| lora::is_parameter(it) == kind));
         // In a mixture, PEFT would take the last name of a dense layer's projection for the experts'.
-        let is_ambiguous = |module: &str| self.config.mixture.is_some() && module.contains(".mlp.");
+        let is_ambiguous = |module: &str| self.mixture().is_some() && module.contains(".mlp.");
         let modules =
             self.shortest(modules, |it| if is_ambiguous(it) { it } else { last_part(it) });
         let parameters = self.shortest(parameters, |it| it.find("mlp.").map_or(it, |at| &it[at..]));

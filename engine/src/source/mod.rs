@@ -2,10 +2,12 @@
 
 mod cache;
 mod encoding;
+mod given;
 mod packed;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
@@ -21,6 +23,9 @@ use crate::{Checkpoint, Result, Weights, lora};
 pub(crate) use cache::Cache;
 pub(crate) use encoding::Encoding;
 use encoding::LastMatrix;
+pub use given::Given;
+#[cfg(feature = "burn")]
+pub(crate) use given::Maker;
 
 /// Elements that are converted at a time: few enough to stay in cache.
 const BATCH: usize = 1 << 12;
@@ -38,6 +43,7 @@ pub(crate) struct Source {
 enum Origin {
     Files(Vec<DiskFile>, BTreeMap<String, Stored>),
     Random(u64),
+    Given(Arc<Given>),
 }
 
 /// Some elements of a checked tensor, and the element of the output that they start at.
@@ -66,17 +72,13 @@ struct Found<'a> {
 
 impl Source {
     pub fn open(weights: &Weights, tied_head: bool, disk: &Disk) -> Result<Self> {
-        match weights {
-            Weights::Random(seed) => Ok(Self {
-                origin: Origin::Random(*seed),
-                head_is_embedding: tied_head,
-                last: LastMatrix::default(),
-            }),
-            Weights::Checkpoint(files) => {
-                let source = Self::of_files(files, disk)?;
-                Ok(Self { head_is_embedding: tied_head && !source.holds(HEAD), ..source })
-            }
-        }
+        let origin = match weights {
+            Weights::Random(seed) => Origin::Random(*seed),
+            Weights::Given(given) => Origin::Given(Arc::clone(given)),
+            Weights::Checkpoint(files) => Self::of_files(files, disk)?.origin,
+        };
+        let source = Self { origin, head_is_embedding: false, last: LastMatrix::default() };
+        Ok(Self { head_is_embedding: tied_head && !source.holds(HEAD), ..source })
     }
 
     /// What an adapter holds whole goes by its name in the model.
@@ -137,6 +139,9 @@ impl Source {
         let size = dtype.size();
         let (files, tensors) = match &self.origin {
             Origin::Files(files, tensors) => (files, tensors),
+            Origin::Given(given) => {
+                return pieces.iter().try_for_each(|piece| given.read(piece, out, dtype));
+            }
             Origin::Random(seed) => {
                 for piece @ Piece { elements, at, .. } in pieces {
                     let out = &mut out[at * size..][..elements.len() * size];

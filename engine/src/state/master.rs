@@ -61,7 +61,7 @@ impl<'a> Master<'a> {
     }
 
     /// A unit's tensor from an element on, as far as one chunk has it.
-    fn of(&mut self, (unit, tensor): (usize, &Tensor), element: usize) -> Result<&[f32]> {
+    pub fn of(&mut self, (unit, tensor): (usize, &Tensor), element: usize) -> Result<&[f32]> {
         let at = tensor.elements.start + element;
         let length = self.run.blueprint.layout.chunk_blocks() * BLOCK;
         let chunk = Chunk { unit, index: at / length };

@@ -1,6 +1,8 @@
 //! All that a run keeps, on each of the three tiers, and the ways to reach a span of it.
 
 mod master;
+#[cfg(feature = "burn")]
+mod read;
 mod restore;
 mod save;
 mod start;
@@ -48,7 +50,8 @@ impl State {
     ) -> Result<Self> {
         let Blueprint { model, hardware, layout, capacity, .. } = &*blueprint;
         let disk = Disk::new(hardware.storage.disk.clone());
-        let source = Source::open(start.weights, model.config().tied_head, &disk)?;
+        let decoder = model.decoder.as_ref();
+        let source = Source::open(start.weights, decoder.is_some_and(|it| it.tied_head), &disk)?;
         let scratch = hardware.storage.offload_dir.as_deref().map(|folder| (&disk, folder));
         scratch.inspect(|(_, folder)| rpipe_offload::sweep(folder));
         let cache = match (start.weights, blueprint.cache()) {
@@ -64,7 +67,7 @@ impl State {
         let outset = record.and_then(|record| record.loss_scale.as_ref());
         let state = Self {
             tiers: Tiers::new(&devices, &on_each, blueprint.homes().into_iter(), scratch)?,
-            angles: model.config().rope.angles(*capacity),
+            angles: decoder.map(|it| it.rope.angles(*capacity)).unwrap_or_default(),
             optimizer: Optimizer::new(settings.adam, blueprint.format())?,
             scales: model
                 .scales_loss()

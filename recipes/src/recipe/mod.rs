@@ -42,13 +42,19 @@ impl Recipe {
 
     /// A recipe of these keys alone, each applied as an override is.
     pub fn of(values: &[(String, toml::Value)]) -> Result<Self> {
-        resolve::recipe(&settings::Settings::of(values)?)
+        resolve::recipe(&settings::Settings::of(values, "recipe")?)
     }
 
     /// The recipe with every default filled in. It loads back to the same job from any folder.
     pub fn to_toml(&self) -> String {
         write::recipe(self)
     }
+}
+
+/// The `[train]` and `[hardware]` sections that these keys make, where there is no recipe.
+pub fn engine_sections(values: &[(String, toml::Value)]) -> Result<(Train, Hardware)> {
+    let settings = settings::Settings::of(values, "settings")?;
+    Ok((resolve::train(&settings)?, resolve::hardware(&settings)?))
 }
 
 /// The `[model]` section.

@@ -202,7 +202,7 @@ fn train_modules(setting: &Setting) -> Result<Vec<String>> {
     Ok(WHOLE_MODULES.map(String::from).into_iter().filter(|name| names.contains(name)).collect())
 }
 
-fn train(settings: &Settings) -> Result<Train> {
+pub(super) fn train(settings: &Settings) -> Result<Train> {
     let epochs = settings.or("train.epochs", 1.0, |s| {
         s.number("a number above 0, up to 1000000", |x| x > 0.0 && x <= 1e6)
     })?;
@@ -284,7 +284,7 @@ fn betas(setting: &Setting) -> Result<[f64; 2]> {
     }
 }
 
-fn hardware(settings: &Settings) -> Result<Hardware> {
+pub(super) fn hardware(settings: &Settings) -> Result<Hardware> {
     let offload_dir = settings.optional("hardware.offload_dir", Setting::path)?;
     let placement =
         settings.or("hardware.placement", Placement::Auto, |s| match s.choice()? {

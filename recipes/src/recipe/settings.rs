@@ -17,9 +17,6 @@ const RIVALS: [[&str; 2]; 3] = [
     ["train.warmup_ratio", "train.warmup_steps"],
 ];
 
-/// What a recipe with no file is called.
-const UNNAMED: &str = "recipe";
-
 /// Every key that the user set, all of them known.
 pub(super) struct Settings {
     pub file: PathBuf,
@@ -37,10 +34,11 @@ impl Settings {
         settings.checked()
     }
 
-    pub fn of(values: &[(String, Value)]) -> Result<Self> {
-        let mut settings = Self::empty(Path::new(UNNAMED))?;
+    /// `name` stands for the file in messages.
+    pub fn of(values: &[(String, Value)], name: &str) -> Result<Self> {
+        let mut settings = Self::empty(Path::new(name))?;
         for (key, value) in values {
-            settings.replace(key, value.clone(), None, UNNAMED.into());
+            settings.replace(key, value.clone(), None, name.into());
         }
         settings.checked()
     }

@@ -288,19 +288,21 @@ pub enum DeviceName {
     Cpu,
     /// `cuda:N`.
     Cuda(usize),
+    /// `vulkan:N`.
+    Vulkan(usize),
 }
 
 impl FromStr for DeviceName {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse::<u16>().ok());
-        match ordinal {
-            Some(ordinal) => Ok(Self::Cuda(ordinal.into())),
+        match name.split_once(':').map(|(kind, ordinal)| (kind, ordinal.parse::<u16>())) {
+            Some(("cuda", Ok(ordinal))) => Ok(Self::Cuda(ordinal.into())),
+            Some(("vulkan", Ok(ordinal))) => Ok(Self::Vulkan(ordinal.into())),
             None if name == "cpu" => Ok(Self::Cpu),
-            None => Err(Error::new(
+            _ => Err(Error::new(
                 format!("\"{}\" is not a device", excerpt(name)),
-                "write \"auto\", or a list such as [\"cuda:0\", \"cuda:1\"] or [\"cpu\"]",
+                "write \"auto\", or a list such as [\"cuda:0\", \"cuda:1\"], [\"vulkan:0\"] or [\"cpu\"]",
             )),
         }
     }
@@ -311,6 +313,7 @@ impl fmt::Display for DeviceName {
         match self {
             Self::Cpu => f.write_str("cpu"),
             Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+            Self::Vulkan(ordinal) => write!(f, "vulkan:{ordinal}"),
         }
     }
 }

@@ -44,7 +44,7 @@ pub struct Arguments {
     /// The seed of the draws [default: a new one]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// cpu or cuda:N [default: the GPU with the most free memory, or else the CPU]
+    /// cpu, cuda:N or vulkan:N [default: the NVIDIA GPU with the most free memory, or else the CPU]
     #[arg(long)]
     device: Option<String>,
     /// f32, bf16 or f16 [default: bf16 on a GPU, f32 on the CPU]

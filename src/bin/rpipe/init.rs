@@ -138,7 +138,7 @@ train = {data}
 {learning_rate:<34}# the peak; about 1e-5 suits "full"
 
 [hardware]
-# devices = "auto"                # every GPU, or else the CPU; or a list, such as ["cuda:0"]
+# devices = "auto"                # every NVIDIA GPU, or else the CPU; or a list, as ["cuda:0"]
 # offload_dir = "/nvme/rpipe"     # example: a folder on an SSD, for what RAM cannot hold
 
 [output]

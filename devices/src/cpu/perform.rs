@@ -1,0 +1,134 @@
+//! What a CPU stream does with its work.
+
+use std::sync::Arc;
+
+use super::view::View;
+use super::{Shared, attention, columns, matmul, quantize, routing, rowwise};
+use crate::threaded::Performer;
+use crate::{Op, Region, Result, StreamRole};
+
+pub(super) struct OnCpu {
+    pub shared: Arc<Shared>,
+    pub role: StreamRole,
+}
+
+impl Performer for OnCpu {
+    fn upload(&self, to: Region, from: &[u8]) -> Result<()> {
+        // SAFETY: the region is this device's, and events keep other streams off it.
+        let to = unsafe { std::slice::from_raw_parts_mut(to.address as _, to.bytes) };
+        self.shared.up.copy(to, from);
+        Ok(())
+    }
+
+    fn download(&self, to: &mut [u8], from: Region) -> Result<()> {
+        // SAFETY: the region is this device's, and events keep writers off it.
+        let from = unsafe { std::slice::from_raw_parts(from.address as _, from.bytes) };
+        self.shared.down.copy(to, from);
+        Ok(())
+    }
+
+    fn run(&self, ops: &mut (dyn Iterator<Item = Op> + Send)) -> Result<()> {
+        match self.role {
+            // The compute stream may hold the pool for a whole pass.
+            StreamRole::Copy => ops.for_each(run),
+            // Staying in the pool between operations keeps its threads from going to sleep.
+            StreamRole::Compute => self.shared.pool.install(|| ops.for_each(run)),
+        }
+        Ok(())
+    }
+
+    #[cfg(feature = "burn")]
+    fn call(&self, code: crate::TensorCode) -> Result<()> {
+        self.shared.pool.install(|| code(&*self.shared))
+    }
+}
+
+/// Runs an operation that has passed [`Op::check`] for a live CPU device.
+fn run(op: Op) {
+    match op {
+        Op::MatMul { out, a, b, scale, write, sums: _ } => {
+            matmul::parallel(out.into(), a.into(), b.into(), scale, write);
+        }
+        Op::Quantize { out, x, peaks: _ } => quantize::quantize(out, x.into()),
+        Op::Unpack { out, runs, peaks: _ } => quantize::unpack(out, runs.into()),
+        Op::ScaledMatMul { out, a, b, write } => {
+            let scale = View::from(a.scale).get(0, 0) * View::from(b.scale).get(0, 0);
+            matmul::parallel(
+                out.into(),
+                View::from(a.codes).into(),
+                b.codes.t().into(),
+                scale,
+                write,
+            );
+        }
+        Op::Attention(forward) => attention::forward(forward),
+        Op::AttentionBackward { forward, d_out, dq, dk, dv, delta: _ } => {
+            attention::backward(forward, d_out.into(), [dq, dk, dv].map(Into::into));
+        }
+        Op::Zero { out } => rowwise::zero(out.into()),
+        Op::Copy { out, x } => rowwise::copy(out.into(), x.into()),
+        Op::Narrow { out, x } => rowwise::narrow(out.into(), x.into()),
+        Op::AddBias { x, bias } => rowwise::add_bias(x.into(), bias.into()),
+        Op::RmsNorm { out, x, weight, epsilon } => {
+            rowwise::rms_norm(out.into(), x.into(), weight.into(), epsilon);
+        }
+        Op::RmsNormBackward { dx, dy, x, weight, epsilon, write } => {
+            let [dx, dy, x, weight] = [dx, dy, x, weight].map(Into::into);
+            rowwise::rms_norm_backward(dx, dy, x, weight, epsilon, write);
+        }
+        Op::RmsNormWeightGradient { out, dy, x, inverses, epsilon } => {
+            rowwise::inverse_rms_of_groups(inverses.into(), x.into(), epsilon);
+            columns::rms_norm_weight_gradient(out.into(), dy.into(), x.into(), inverses.into());
+        }
+        Op::SumRows { out, x } => columns::sum_rows(out.into(), x.into()),
+        Op::Rope { x, angles, turn } => rowwise::rope(x.into(), angles.into(), turn),
+        Op::SwiGlu { out, gate, up } => rowwise::swiglu(out.into(), gate.into(), up.into()),
+        Op::SwiGluBackward { gate, up, dy } => {
+            rowwise::swiglu_backward(gate.into(), up.into(), dy.into());
+        }
+        Op::Dequantize { out, runs, packing } => {
+            quantize::dequantize(out.into(), runs.into(), packing)
+        }
+        Op::Sink { out, lse, sinks } => {
+            attention::sinks::sink(out.into(), lse.into(), sinks.into())
+        }
+        Op::SinkBackward { d_sinks, d_out, out, lse, sinks } => {
+            attention::sinks::sink_backward([d_sinks, d_out, out, lse, sinks].map(Into::into));
+        }
+        Op::ClampedGlu { out, gate_up, clamp } => {
+            rowwise::clamped_glu(out.into(), gate_up.into(), clamp)
+        }
+        Op::ClampedGluBackward { gate_up, dy, clamp } => {
+            rowwise::clamped_glu_backward(gate_up.into(), dy.into(), clamp);
+        }
+        Op::Route { weights, logits, choice } => {
+            routing::route(weights.into(), logits.into(), choice)
+        }
+        Op::RouteBackward { logits, d_weights, choice } => {
+            routing::route_backward(logits.into(), d_weights.into(), choice);
+        }
+        Op::Weigh { out, x, weights, pairs } => {
+            routing::weigh(out.into(), x.into(), weights.into(), pairs.into());
+        }
+        Op::WeighBackward { d_weights, dy, x, weights, pairs } => {
+            routing::weigh_backward([d_weights, dy, x, weights, pairs].map(Into::into));
+        }
+        Op::Collect { out, x, slots, first } => {
+            routing::collect(out.into(), x.into(), slots.into(), first)
+        }
+        Op::Gather { out, x, rows } => rowwise::gather(out.into(), x.into(), rows.into()),
+        Op::Scatter { out, x, rows } => rowwise::scatter(out.into(), x.into(), rows.into()),
+        Op::CrossEntropy { logits, labels, weights, losses, scale } => {
+            rowwise::cross_entropy(
+                logits.into(),
+                labels.into(),
+                weights.into(),
+                losses.into(),
+                scale,
+            );
+        }
+        Op::Dropout { out, x, probability, key, first_row, write } => {
+            rowwise::dropout(out.into(), x.into(), probability, key, first_row, write);
+        }
+    }
+}

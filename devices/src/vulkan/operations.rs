@@ -1,0 +1,178 @@
+//! Each operation but attention, as arithmetic on tiles.
+
+use std::ops::Range;
+
+use burn::tensor::activation::sigmoid;
+use burn::tensor::{Int, Tensor, TensorData};
+
+use super::attention;
+use super::memory::Memory;
+use crate::Write::{Add, Set};
+use crate::cpu::pieces;
+use crate::{Error, Matrix, Op, Operand, Result, TensorMemory, Turn, Write, random};
+
+/// Runs an operation that has passed [`Op::check`].
+pub(super) fn run(memory: &Memory, op: Op) -> Result<()> {
+    let each = |shape: Matrix, body: &dyn Fn(&Rows)| {
+        let height = (memory.options.tile / shape.cols.max(1)).max(1);
+        let rows = if shape.cols == 0 { 0 } else { shape.rows };
+        pieces(rows, height).for_each(|range| body(&Rows { memory, range }));
+    };
+    let copy = |out, x| each(out, &|rows| rows.store(out, rows.load(x), Set));
+    match op {
+        Op::Zero { out } => each(out, &|rows| {
+            rows.store(
+                out,
+                Tensor::<2>::zeros([rows.range.len(), out.cols], &memory.device()),
+                Set,
+            );
+        }),
+        Op::Copy { out, x } | Op::Narrow { out, x } => copy(out, x),
+        Op::MatMul { out, a, b, scale, write, sums: _ } => {
+            product(memory, out, [a, b], scale, write)
+        }
+        Op::AddBias { x, bias } => {
+            each(x, &|rows| rows.store(x, rows.load(x) + memory.load(bias), Set));
+        }
+        Op::RmsNorm { out, x, weight, epsilon } => each(x, &|rows| {
+            let (normed, _) = normalized(rows.groups(x, weight.cols), epsilon);
+            rows.store(out, normed * memory.load(weight), Set);
+        }),
+        Op::RmsNormBackward { dx, dy, x, weight, epsilon, write } => each(x, &|rows| {
+            let (normed, inverse) = normalized(rows.groups(x, weight.cols), epsilon);
+            let gradient = rows.groups(dy, weight.cols) * memory.load(weight);
+            let along = (gradient.clone() * normed.clone()).mean_dim(1);
+            rows.store(dx, (gradient - normed * along) * inverse, write);
+        }),
+        Op::RmsNormWeightGradient { out, dy, x, inverses: _, epsilon } => each(x, &|rows| {
+            let (normed, _) = normalized(rows.groups(x, out.cols), epsilon);
+            memory.store(out, (rows.groups(dy, out.cols) * normed).sum_dim(0), Add);
+        }),
+        Op::SumRows { out, x } => each(x, &|rows| memory.store(out, rows.load(x).sum_dim(0), Add)),
+        Op::Rope { x, angles, turn } => each(x, &|rows| rope(rows, x, angles, turn)),
+        Op::Attention(forward) => attention::forward(memory, forward)?,
+        Op::AttentionBackward { forward, d_out, dq, dk, dv, delta: _ } => {
+            attention::backward(memory, forward, d_out, [dq, dk, dv])?;
+        }
+        Op::SwiGlu { out, gate, up } => each(out, &|rows| {
+            let gate = rows.load(gate);
+            rows.store(out, sigmoid(gate.clone()) * gate * rows.load(up), Set);
+        }),
+        Op::SwiGluBackward { gate, up, dy } => each(gate, &|rows| {
+            let (g, u) = (rows.load(gate), rows.load(up));
+            let open = sigmoid(g.clone());
+            let passed = rows.load(dy) * open.clone();
+            rows.store(gate, passed.clone() * u * (g.clone() * (1.0 - open) + 1.0), Set);
+            rows.store(up, passed * g, Set);
+        }),
+        Op::Gather { out, x, rows } => {
+            for (dense, picked) in runs(memory, rows)? {
+                copy(out.row_range(dense), x.row_range(picked));
+            }
+        }
+        Op::Scatter { out, x, rows } => {
+            for (dense, picked) in runs(memory, rows)? {
+                copy(out.row_range(picked), x.row_range(dense));
+            }
+        }
+        Op::CrossEntropy { logits, labels, weights, losses, scale } => {
+            each(logits, &|rows| cross_entropy(rows, [logits, labels, weights, losses], scale));
+        }
+        Op::Dropout { out, x, probability, key, first_row, write } => each(out, &|rows| {
+            // The draws need 64-bit integers, which a device may lack.
+            let [start, end] = [rows.range.start, rows.range.end]
+                .map(|at| (first_row + at as u64) * x.cols as u64);
+            let factor = |at| f32::from(random::unit(key, at) >= probability) / (1.0 - probability);
+            let factors = Vec::from_iter((start..end).map(factor));
+            let factors = TensorData::new(factors, [rows.range.len(), x.cols]);
+            rows.store(out, rows.load(x) * Tensor::from_data(factors, &memory.device()), write);
+        }),
+        // `Device::supports` refuses the models that have these.
+        _ => return Err(Error::Fault(format!("Vulkan has no {}", op.name()))),
+    }
+    Ok(())
+}
+
+/// The same rows of every operand.
+struct Rows<'a> {
+    memory: &'a Memory,
+    range: Range<usize>,
+}
+
+impl Rows<'_> {
+    fn load(&self, matrix: Matrix) -> Tensor<2> {
+        self.memory.load(matrix.row_range(self.range.clone()))
+    }
+
+    /// With a row for each `width` columns.
+    fn groups(&self, matrix: Matrix, width: usize) -> Tensor<2> {
+        self.load(matrix).reshape([self.range.len() * matrix.cols / width, width])
+    }
+
+    /// `values` may have any shape of the right size.
+    fn store<const D: usize>(&self, matrix: Matrix, values: Tensor<D>, write: Write) {
+        let matrix = matrix.row_range(self.range.clone());
+        self.memory.store(matrix, values.reshape([matrix.rows, matrix.cols]), write);
+    }
+}
+
+fn product(memory: &Memory, out: Matrix, [a, b]: [Operand; 2], scale: f32, write: Write) {
+    let tile = |factor, rows: &Range<usize>, cols: &Range<usize>| match factor {
+        Operand::Plain(it) => memory.load(it.row_range(rows.clone()).col_range(cols.clone())),
+        Operand::Transposed(it) => {
+            memory.load(it.row_range(cols.clone()).col_range(rows.clone())).transpose()
+        }
+    };
+    // Layers are mostly multiples of a power of two wide.
+    let side = 1 << (memory.options.tile.ilog2() / 2);
+    for rows in pieces(out.rows, side) {
+        for cols in pieces(out.cols, side) {
+            let terms = pieces(a.shape().1, side)
+                .map(|inner| tile(a, &rows, &inner).matmul(tile(b, &inner, &cols)));
+            let sum = (terms.reduce(|sum, term| sum + term))
+                .unwrap_or_else(|| Tensor::zeros([rows.len(), cols.len()], &memory.device()));
+            memory.store(out.row_range(rows.clone()).col_range(cols), sum * scale, write);
+        }
+    }
+}
+
+/// Each row over its root mean square, and the inverse of that.
+fn normalized(x: Tensor<2>, epsilon: f32) -> (Tensor<2>, Tensor<2>) {
+    let inverse = ((x.clone() * x.clone()).mean_dim(1) + epsilon).sqrt().recip();
+    (x * inverse.clone(), inverse)
+}
+
+fn rope(rows: &Rows, x: Matrix, angles: Matrix, turn: Turn) {
+    let (count, half) = (rows.range.len(), angles.cols / 2);
+    let halves = |matrix: Matrix| {
+        let heads = rows.load(matrix).reshape([count, matrix.cols / angles.cols, angles.cols]);
+        [heads.clone().narrow(2, 0, half), heads.narrow(2, half, half)]
+    };
+    let ([low, high], [cos, sin]) = (halves(x), halves(angles));
+    let sin = if turn == Turn::Forward { sin } else { -sin };
+    let turned = low.clone() * cos.clone() - high.clone() * sin.clone();
+    rows.store(x, Tensor::cat(vec![turned, high * cos + low * sin], 2), Set);
+}
+
+/// The runs of consecutive indices in `rows`: where each is there, and which rows it picks.
+fn runs(memory: &Memory, rows: Matrix) -> Result<Vec<(Range<usize>, Range<usize>)>> {
+    let indices = if rows.rows == 0 { Vec::new() } else { memory.read_indices(rows)? };
+    let mut end = 0;
+    let runs = indices.chunk_by(|row, next| row + 1 == *next).map(|run| {
+        end += run.len();
+        (end - run.len()..end, run[0]..run[0] + run.len())
+    });
+    Ok(runs.collect())
+}
+
+fn cross_entropy(rows: &Rows, [logits, labels, weights, losses]: [Matrix; 4], scale: f32) {
+    let (memory, values) = (rows.memory, rows.load(logits));
+    let labels = memory.indices(labels.row_range(rows.range.clone()));
+    let lowered = values.clone() - values.max_dim(1);
+    let (picked, powers) = (lowered.clone().gather(1, labels.clone()), lowered.exp());
+    let (sum, hit) = (powers.clone().sum_dim(1), picked.clone().equal_elem(0.0).float());
+    rows.store(losses, Tensor::cat(vec![sum.clone().log() - picked, hit], 1), Set);
+    let columns = Tensor::<1, Int>::arange(0..logits.cols as i64, &memory.device());
+    let one_hot = (columns.unsqueeze() - labels).equal_elem(0).float();
+    rows.store(logits, (powers / sum - one_hot) * (rows.load(weights) * scale), Set);
+}

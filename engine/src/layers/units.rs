@@ -1,0 +1,237 @@
+//! An app's layers and its loss, as units. A layer saves only its input, and its backward pass runs
+//! it again under burn's autodiff.
+
+use std::sync::Arc;
+
+use burn::tensor::{Device, Tensor};
+use rpipe_devices::Write::{Add, Set};
+use rpipe_devices::{Matrix, Op, TensorMemory, random};
+
+use super::inspect::Found;
+use super::module::{Flat, Layer, guarded};
+use super::{Loss, generator};
+use crate::tensors::Place;
+use crate::unit::{Below, Flops, Goal, Ops, Room, Unit, UnitWeights};
+use crate::{Error, Method, Result};
+
+pub(super) struct LayerUnit {
+    weights: UnitWeights,
+    /// For each parameter.
+    places: Vec<Place>,
+    below: Below,
+    code: Arc<Code>,
+}
+
+/// What a stream's thread needs of a layer.
+struct Code {
+    name: String,
+    layer: Layer,
+    found: Found,
+}
+
+impl LayerUnit {
+    /// `tensors` has a name for each parameter.
+    pub fn new(name: &str, layer: Layer, tensors: &[String], found: Found, below: Below) -> Self {
+        let mut weights = UnitWeights::new(&Method::Full);
+        let each = layer.parameters.iter().zip(tensors);
+        let places =
+            each.map(|(it, name)| weights.home(it.is_trained).any(name, &it.shape)).collect();
+        Self { weights, places, below, code: Arc::new(Code { name: name.into(), layer, found }) }
+    }
+
+    fn has_gradients(&self) -> bool {
+        self.below == Below::Trained || self.weights.trained.elements > 0
+    }
+
+    fn saved(&self, room: &mut Room) -> Matrix {
+        room.saved(if self.has_gradients() { width(&self.code.found.input) } else { 0 })
+    }
+
+    /// The weights, and the seed of a pass in training.
+    fn bind(&self, ops: &Ops) -> (Arc<Code>, Vec<Matrix>, Option<u64>) {
+        let own =
+            |key| random::bits(random::named(key, &self.code.name), ops.micro.first_token as u64);
+        let weights = self.places.iter().map(|place| ops.weight(*place)).collect();
+        (Arc::clone(&self.code), weights, ops.random_key.map(own))
+    }
+}
+
+impl Code {
+    /// The output as `[examples, values]`. With a `seed` the tensors must have autodiff.
+    fn run(&self, weights: &[Tensor<2>], input: Tensor<2>, seed: Option<u64>) -> Result<Tensor<2>> {
+        let (device, examples) = (input.device(), input.dims()[0]);
+        let run = || self.layer.run(weights, flat(input, &self.found.input), &device);
+        let Flat { values, dims } = match seed.filter(|_| self.found.is_random) {
+            Some(seed) => generator::seeded(&device, seed, run),
+            None => run(),
+        };
+        let expected = [&[examples], &self.found.output[..]].concat();
+        if dims != expected {
+            return Err(Error::Fault(format!(
+                "{} made {dims:?}, where {expected:?} was due",
+                self.name
+            )));
+        }
+        Ok(values.reshape([examples, width(&self.found.output)]))
+    }
+}
+
+impl Unit for LayerUnit {
+    fn weights(&self) -> &UnitWeights {
+        &self.weights
+    }
+
+    /// A guess from the shapes: each weight meets each position of the output once.
+    fn flops(&self, _: f64, _: f64) -> Flops {
+        let (parameters, outputs) = (&self.code.layer.parameters, width(&self.code.found.output));
+        let features = parameters.iter().flat_map(|it| &it.shape).max().unwrap_or(&1);
+        let weights = parameters.iter().map(|it| width(&it.shape)).sum::<usize>();
+        let forward = (2 * weights * (outputs / features).max(1) + outputs) as f64;
+        let again = if self.has_gradients() { forward } else { 0.0 };
+        Flops { forward, backward: 3.0 * again, output: forward, memo: 0.0, repeated: again }
+    }
+
+    fn shares_generator(&self) -> bool {
+        self.code.found.is_random
+    }
+
+    fn reserve(&self, room: &mut Room) {
+        self.saved(room);
+    }
+
+    fn forward(&self, ops: &mut Ops, room: &mut Room, x: Matrix) -> Result<()> {
+        let (found, saved) = (&self.code.found, self.saved(room));
+        let [input, output] = [&found.input, &found.output].map(|it| x.col_range(0..width(it)));
+        if ops.goal != Goal::Output && self.has_gradients() {
+            ops.run(Op::Copy { out: saved, x: input })?;
+        }
+        if ops.goal == Goal::Saved {
+            return Ok(());
+        }
+        let (code, weights, seed) = self.bind(ops);
+        call(ops, &self.code.name, move |memory| {
+            let load =
+                |it| if seed.is_some() { memory.load(it).autodiff() } else { memory.load(it) };
+            let weights = Vec::from_iter(weights.into_iter().map(load));
+            memory.store(output, code.run(&weights, load(input), seed)?.without_autodiff(), Set);
+            Ok(())
+        })
+    }
+
+    fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()> {
+        if !self.has_gradients() {
+            return Ok(());
+        }
+        let (saved, (code, weights, seed)) = (self.saved(room), self.bind(ops));
+        let sum = |place: &Place| place.trained.then(|| ops.gradient(*place)).transpose();
+        let sums = self.places.iter().map(sum).collect::<Result<Vec<_>>>()?;
+        let d_input = (self.below == Below::Trained).then(|| dx.col_range(0..saved.cols()));
+        let d_output = dx.col_range(0..width(&code.found.output));
+        call(ops, &self.code.name, move |memory| {
+            let load = |it, sum: Option<Matrix>| {
+                memory.load(it).autodiff().set_require_grad(sum.is_some())
+            };
+            let weights =
+                Vec::from_iter(weights.iter().zip(&sums).map(|(it, sum)| load(*it, *sum)));
+            let input = load(saved, d_input);
+            let pulled = code.run(&weights, input.clone(), seed)?.autodiff() * load(d_output, None);
+            let mut gradients = pulled.is_tracked().then(|| pulled.sum().backward());
+            let mut of = |tensor: &Tensor<2>| tensor.grad_remove(gradients.as_mut()?);
+            for (weight, sum) in weights.iter().zip(sums) {
+                if let Some((sum, gradient)) = sum.and_then(|sum| Some((sum, of(weight)?))) {
+                    memory.store(sum, gradient, Add);
+                }
+            }
+            if let Some(d_input) = d_input {
+                memory.store(d_input, of(&input).unwrap_or_else(|| zeros(d_input, memory)), Set);
+            }
+            Ok(())
+        })
+    }
+}
+
+pub(super) struct LossUnit {
+    weights: UnitWeights,
+    loss: Arc<Loss>,
+    /// Of one example's output, and of its targets.
+    shapes: [Vec<usize>; 2],
+}
+
+impl LossUnit {
+    pub fn new(loss: Box<Loss>, shapes: [Vec<usize>; 2]) -> Self {
+        Self { weights: UnitWeights::new(&Method::Full), loss: loss.into(), shapes }
+    }
+
+    fn gradient(&self, room: &mut Room) -> Matrix {
+        room.saved(width(&self.shapes[0]))
+    }
+}
+
+impl Unit for LossUnit {
+    fn weights(&self) -> &UnitWeights {
+        &self.weights
+    }
+
+    fn flops(&self, _: f64, _: f64) -> Flops {
+        let outputs = width(&self.shapes[0]) as f64;
+        Flops { forward: outputs, backward: outputs, ..Flops::default() }
+    }
+
+    fn reserve(&self, room: &mut Room) {
+        self.gradient(room);
+    }
+
+    /// Also finds the output's gradient. Each example is given the micro-batch's mean loss.
+    fn forward(&self, ops: &mut Ops, room: &mut Room, x: Matrix) -> Result<()> {
+        let (gradient, losses, expected) = (self.gradient(room), ops.losses()?, ops.batch.expected);
+        let (loss, shapes) = (Arc::clone(&self.loss), self.shapes.clone());
+        let (is_training, share) = (ops.goal != Goal::Output, ops.target_weight * x.rows() as f32);
+        ops.run(Op::Zero { out: losses })?;
+        call(ops, "the loss", move |memory| {
+            let (mut output, mut expected) =
+                (memory.load(x.col_range(0..gradient.cols())), memory.load(expected));
+            if is_training {
+                (output, expected) = (output.autodiff().require_grad(), expected.autodiff());
+            }
+            let mean = loss(flat(output.clone(), &shapes[0]), flat(expected, &shapes[1]));
+            let each = mean.clone().without_autodiff().reshape([1, 1]).expand([x.rows(), 1]);
+            memory.store(losses.col_range(0..1), each, Set);
+            if is_training {
+                let found = mean.is_tracked().then(|| output.grad(&mean.backward())).flatten();
+                let found = found.ok_or_else(|| Error::Fault("the loss has no gradient".into()))?;
+                memory.store(gradient, found * share, Set);
+            }
+            Ok(())
+        })
+    }
+
+    fn backward(&self, ops: &mut Ops, room: &mut Room, dx: Matrix) -> Result<()> {
+        let gradient = self.gradient(room);
+        ops.run(Op::Copy { out: dx.col_range(0..gradient.cols()), x: gradient })
+    }
+}
+
+/// Queues an app's code. If that panics, the stream fails under `name`.
+fn call(
+    ops: &mut Ops,
+    name: &str,
+    code: impl FnOnce(&dyn TensorMemory) -> Result<()> + Send + 'static,
+) -> Result<()> {
+    let name = name.to_owned();
+    ops.stream.call(Box::new(move |memory| {
+        guarded(|| code(memory)).map_err(|panic| Error::Fault(format!("{name} failed: {panic}")))?
+    }))
+}
+
+pub(super) fn width(shape: &[usize]) -> usize {
+    shape.iter().product()
+}
+
+fn flat(rows: Tensor<2>, shape: &[usize]) -> Flat {
+    Flat { dims: [&rows.dims()[..1], shape].concat(), values: rows.flatten(0, 1) }
+}
+
+fn zeros(like: Matrix, memory: &dyn TensorMemory) -> Tensor<2> {
+    let device: Device = memory.device();
+    Tensor::zeros([like.rows(), like.cols()], &device)
+}
