@@ -23,7 +23,7 @@ RECIPE = """
     hardware = { devices = ["cpu"], vram = "1GiB", micro_batch_tokens = 128, round_size = 4 }
     output.dir = "command"
 """
-TURNS, SLOWER = 16, 1.02
+TURNS, SLOWER = 128, 1.02
 
 
 def seconds(command: list[Path | str]) -> float:
