@@ -39,8 +39,7 @@ pub(super) fn examine(errors: &mut Vec<Error>) -> Vec<Card> {
             });
             errors.extend(checked.err());
         }
-        let shares_ram = kind != Kind::Discrete;
-        Card { ordinal, name, memory_bytes, shares_ram, is_software, operations }
+        Card { ordinal, name, memory_bytes, shares_ram: kind.shares_ram(), is_software, operations }
     };
     adapters.into_iter().map(examine).collect()
 }

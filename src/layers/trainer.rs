@@ -100,6 +100,7 @@ impl<In: Batch, Target: Batch> Trainer<In, Target> {
             try_on_workers(&chain, &mut engine, typical)?;
         }
 
+        // Found now, since `checkpoint` must work after a worker has failed.
         let frozen = format!("{:032x}", chain.frozen_digest(&mut engine)?);
         let help = "load the same frozen weights into the layers: a checkpoint does not hold them";
         let frozen = check("frozen", frozen.into(), "was trained with other frozen weights", help)?;

@@ -7,15 +7,15 @@ mod experts;
 mod fp8;
 mod link;
 mod scene;
-
-use std::fmt::Display;
+mod verdict;
 
 use serde::Serialize;
 
 pub use link::{LinkSpeeds, link_speeds, link_speeds_together};
+pub(crate) use verdict::Verdict;
 
 use crate::cpu::{self, Cpu};
-use crate::{Device, Error, Needs, Precision, Result};
+use crate::{Device, Needs, Precision, Result};
 use scene::Bench;
 
 /// How far one operation is from the CPU's, in its worst case.
@@ -36,23 +36,6 @@ impl OpCheck {
     pub fn passed(&self) -> bool {
         self.error <= self.limit
     }
-}
-
-/// Refuses the device of this `name` if any of its `checks` failed.
-pub(crate) fn judge(name: impl Display, checks: &[OpCheck]) -> Result<()> {
-    let wrong: Vec<_> = checks
-        .iter()
-        .filter(|op| !op.passed())
-        .map(|op| format!("{} (error {:.1e}, limit {:.1e})", op.name, op.error, op.limit))
-        .collect();
-    if wrong.is_empty() {
-        return Ok(());
-    }
-    Err(Error::setup(
-        format!("{name} does not match the CPU in {}", wrong.join(", ")),
-        "undo any overclocking and update the driver; if that does not help, report it with the \
-         output of `rpipe doctor`",
-    ))
 }
 
 /// Runs every operation of `precision` that `device` has, there and on the CPU, and compares them.

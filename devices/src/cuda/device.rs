@@ -14,7 +14,7 @@ use super::pinned::Pin;
 use super::staging::Rings;
 use super::stream::CudaStream;
 use super::support;
-use crate::cache::Entry;
+use crate::check::Verdict;
 use crate::{
     Device, HostMemory, Needs, Nominal, Owner, Precision, Region, Result, Stream, StreamRole, check,
 };
@@ -74,14 +74,12 @@ impl Cuda {
     /// Refuses a card on which any operation of `precision` differs from the CPU's. A pass is
     /// remembered until the card's model, the driver, a library or the kernels change.
     pub fn verify(&self, precision: Precision) -> Result<()> {
-        if self.pass(precision)?.read().is_some() {
-            return Ok(());
-        }
         // A device keeps its memory to the end, so the check gets one of its own.
-        self.judge(precision, &check::operations(&Self::open(self.gpu().ordinal)?, precision)?)
+        let check = || check::operations(&Self::open(self.gpu().ordinal)?, precision);
+        self.verdict(precision)?.verify(check)
     }
 
-    fn pass(&self, precision: Precision) -> Result<Entry> {
+    fn verdict(&self, precision: Precision) -> Result<Verdict> {
         let gpu = self.gpu();
         let (cublas, nvrtc) = libraries::required()?;
         // The driver's own call names only the CUDA release, which many builds share.
@@ -89,15 +87,12 @@ impl Cuda {
         let cublas_lt = self.0.fp8.as_ref().ok().filter(|_| precision == Precision::Fp8);
         let cublas = (&cublas.version, cublas_lt.map(|library| library.version));
         let software = (driver, cublas, nvrtc.version, kernels::SOURCE);
-        Ok(Entry::new("cuda", "verified", (&gpu.name, gpu.capability, software, precision)))
+        Ok(Verdict::new(gpu, "cuda", (&gpu.name, gpu.capability, software, precision)))
     }
 
     /// Refuses the card if any `checks` of `precision` failed. Either way, [`Cuda::verify`] remembers.
     pub fn judge(&self, precision: Precision, checks: &[check::OpCheck]) -> Result<()> {
-        let (gpu, pass) = (self.gpu(), self.pass(precision)?);
-        check::judge(gpu, checks).inspect_err(|_| pass.forget())?;
-        pass.write(gpu.name.as_bytes());
-        Ok(())
+        self.verdict(precision)?.judge(checks)
     }
 }
 

@@ -6,12 +6,11 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use burn::backend::DispatchDevice;
 use burn::tensor::{Device, DeviceType};
 use cubecl::wgpu::WgpuDeviceKind;
-use serde::Serialize;
 
 use crate::{Error, Result};
 
 /// A device that Vulkan offers.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug)]
 pub struct Adapter {
     /// The `N` of `vulkan:N`.
     pub ordinal: usize,
@@ -21,15 +20,12 @@ pub struct Adapter {
     pub kind: Kind,
     /// Its largest heap.
     pub memory_bytes: u64,
-    #[serde(skip)]
     pub(super) fingerprint: String,
-    #[serde(skip)]
     pub(super) device: cubecl::Device,
 }
 
 /// The kinds of device, in the order that they are numbered in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Kind {
     /// A card with memory of its own.
     Discrete,
@@ -37,6 +33,13 @@ pub enum Kind {
     Integrated,
     /// A driver that runs on the CPU.
     Software,
+}
+
+impl Kind {
+    /// Whether such a device's memory is taken from the host's.
+    pub fn shares_ram(self) -> bool {
+        self != Self::Discrete
+    }
 }
 
 impl fmt::Display for Adapter {

@@ -11,7 +11,7 @@ mod operations;
 
 use std::sync::Arc;
 
-use crate::cache::Entry;
+use crate::check::Verdict;
 use crate::threaded::{Performer, ThreadedStream};
 use crate::{
     Device, Error, HostMemory, Needs, Nominal, Op, Precision, Region, Result, Stream, StreamRole,
@@ -52,32 +52,21 @@ impl Vulkan {
         Ok(Self { memory: Arc::new(Memory::new(&adapter, options)), adapter })
     }
 
-    /// The device.
-    pub fn adapter(&self) -> &Adapter {
-        &self.adapter
-    }
-
     /// Refuses a device on which any operation of `precision` differs from the CPU's. A pass is
     /// remembered for that model of device, until rpipe changes.
     pub fn verify(&self, precision: Precision) -> Result<()> {
-        if self.pass(precision).read().is_some() {
-            return Ok(());
-        }
-        self.judge(precision, &check::operations(self, precision)?)
+        self.verdict(precision).verify(|| check::operations(self, precision))
     }
 
     /// Refuses the device if any `checks` of `precision` failed. Either way, [`Vulkan::verify`]
     /// remembers.
     pub fn judge(&self, precision: Precision, checks: &[check::OpCheck]) -> Result<()> {
-        let pass = self.pass(precision);
-        check::judge(&self.adapter, checks).inspect_err(|_| pass.forget())?;
-        pass.write(self.adapter.name.as_bytes());
-        Ok(())
+        self.verdict(precision).judge(checks)
     }
 
-    fn pass(&self, precision: Precision) -> Entry {
+    fn verdict(&self, precision: Precision) -> Verdict {
         let Adapter { name, fingerprint, .. } = &self.adapter;
-        Entry::new("vulkan", "verified", (name, fingerprint, precision))
+        Verdict::new(&self.adapter, "vulkan", (name, fingerprint, precision))
     }
 }
 
@@ -101,7 +90,7 @@ impl Device for Vulkan {
     }
 
     fn shares_ram(&self) -> bool {
-        self.adapter.kind != Kind::Discrete
+        self.adapter.kind.shares_ram()
     }
 
     fn supports(&self, needs: &Needs) -> Result<()> {
