@@ -243,9 +243,9 @@ fn a_run_is_its_result_or_else_its_newest_checkpoint() {
     write_tokenizer(&case);
     let rate = ["train.learning_rate=0.1", "train.lr_schedule=constant"];
     train(&case, &[rate[0], rate[1], "train.steps=11", "output.save_every=1", "data.system=Be"]);
-    let answer = |model, flags: &[&str]| {
-        as_json(generate(&case, model, &[flags, &["--max-tokens", "12"]].concat()))
-    };
+    // Seeded draws tell checkpoints apart even where their likeliest tokens are the same.
+    let drawn = ["--max-tokens", "12", "--temperature", "1", "--seed", "1"];
+    let answer = |model, flags: &[&str]| as_json(generate(&case, model, &[flags, &drawn].concat()));
     let (tuned, system) = (answer("run", &[]), ["--system", "Be"]);
     assert_ne!(answer("model", &system), tuned);
     fs::rename(case.path("run/adapter"), case.path("bare")).unwrap();
