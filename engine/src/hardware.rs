@@ -75,11 +75,11 @@ pub struct WorkerRates {
 /// The host's RAM and disk. By default there is RAM without end, and no disk.
 #[derive(Clone, Debug)]
 pub struct Storage {
-    /// The cap on the process's RAM, apart from CPU workers' arenas.
+    /// The cap on the process's RAM, apart from the workers' arenas that are in it.
     pub ram: u64,
     /// How much of it the machine can give.
     pub free_ram: u64,
-    /// How much more it could give, if there were no CPU workers' arenas.
+    /// How much more it could give, if no worker's arena were in it.
     pub arenas: u64,
     /// The bytes that the process needs for other things than the run's buffers.
     pub reserved: u64,
