@@ -150,6 +150,8 @@ part_parity() {
   compare mixtral-nf4 exact bf16 model.quantize=nf4
   compare qwen3.5 exact bf16
   compare gemma3 exact bf16
+  compare gemma4 exact bf16
+  compare qwen4 exact bf16
   compare qwen3 exact f16
   compare qwen3 exact fp8
   compare qwen3-int8 exact int8

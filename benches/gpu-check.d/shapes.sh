@@ -2,7 +2,7 @@
 # The models and the sizes, in earnest or as toys.
 
 # shape NAME KEY=VALUE...: a model of random weights, with a recipe on random rows. The keys are
-# config.json's, and the values are JSON.
+# config.json's, and the values are JSON. Of two values for a key, the later holds.
 shape() {
   local folder=$work/$1 pair keys=
   shift
@@ -20,6 +20,12 @@ qwen3=('model_type="qwen3"' head_dim=128)
 qwen3_moe=('model_type="qwen3_moe"' norm_topk_prob=true)
 qwen3_5=('model_type="qwen3_5_text"' head_dim=256)
 gemma3=('model_type="gemma3_text"' head_dim=256 sliding_window_pattern=2)
+# Its scores are not scaled, so with a small epsilon random weights would make attention a toss-up.
+gemma4=('model_type="gemma4_text"' num_hidden_layers=4 num_kv_shared_layers=2 attention_k_eq_v=true
+  'layer_types=["sliding_attention", "full_attention", "sliding_attention", "full_attention"]'
+  final_logit_softcapping=30 rms_norm_eps=1)
+qwen4=('model_type="qwen4_moe_text"' full_attention_interval=2 num_experts=2 num_experts_per_tok=2
+  'ple_layer_ids=[1]' eos_token_id=0)
 
 if [ -n "$tiny" ]; then
   parity_length=12
@@ -39,6 +45,10 @@ if [ -n "$tiny" ]; then
     linear_num_key_heads=1 linear_num_value_heads=1 linear_key_head_dim=16 linear_value_head_dim=16)
   shape qwen3.5 "${toy_hybrid[@]}"
   shape hybrid "${toy_hybrid[@]}"
+  shape gemma4 "${gemma4[@]}" "${toy[@]}" num_attention_heads=1 head_dim=16 global_head_dim=32 sliding_window=5 \
+    hidden_size_per_layer_input=8 vocab_size_per_layer_input=99
+  shape qwen4 "${toy_hybrid[@]}" "${qwen4[@]}" head_dim=16 hc_lowrank=8 indexer_head_dim=16 indexer_budget=8 \
+    moe_intermediate_size=16 shared_expert_intermediate_size=16
   toy+=(num_hidden_layers=1 num_attention_heads=1)
   shape gemma3 "${gemma3[@]}" "${toy[@]}" sliding_window=5
   shape mixtral-nf4 "${mixtral[@]}" "${toy[@]}"
@@ -74,6 +84,11 @@ else
     linear_num_key_heads=2 linear_num_value_heads=4
   shape gemma3 "${gemma3[@]}" "${small[@]}" intermediate_size=1024 num_attention_heads=2 vocab_size=8192 \
     sliding_window=100
+  shape gemma4 "${gemma4[@]}" "${small[@]}" intermediate_size=1024 num_attention_heads=2 vocab_size=8192 \
+    sliding_window=100 hidden_size_per_layer_input=64 vocab_size_per_layer_input=8192
+  shape qwen4 "${qwen4[@]}" "${small[@]}" num_attention_heads=4 vocab_size=8192 linear_num_key_heads=2 \
+    linear_num_value_heads=4 hc_lowrank=64 indexer_budget=256 moe_intermediate_size=256 \
+    shared_expert_intermediate_size=256
   shape mixtral-nf4 "${mixtral[@]}" "${small[@]}" intermediate_size=512 num_attention_heads=6 \
     vocab_size=4096
   shape dense "${qwen3[@]}" num_hidden_layers=28 hidden_size=2048 intermediate_size=6144 \

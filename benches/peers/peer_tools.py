@@ -84,12 +84,11 @@ def mixture(
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
-def cut_model(folder: str, tokenizer: str, shape: str, layers: str, vocabulary: str) -> None:
-    """Saves the first layers of a shape's text model, with seeded random weights."""
-    config = AutoConfig.from_pretrained(shape).get_text_config()
-    config.num_hidden_layers = int(layers)
-    config.layer_types = config.layer_types[: int(layers)]
-    config.vocab_size = int(vocabulary)
+def cut_model(folder: str, tokenizer: str, shape: str, keys: str) -> None:
+    """Saves a shape's text model with these keys, in JSON, and seeded random weights."""
+    written = json.loads(Path(shape, "config.json").read_text())
+    written["text_config"] |= json.loads(keys)
+    config = AutoConfig.for_model(**written).get_text_config()
     torch.manual_seed(1)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)

@@ -16,6 +16,7 @@ import torch
 import transformers
 
 IGNORED = -100
+NOT_ADAPTED = ("lm_head", "router.proj", "index_qk_proj")
 
 
 class Row(NamedTuple):
@@ -67,11 +68,11 @@ def load_model(arguments: argparse.Namespace) -> transformers.PreTrainedModel:
 
 def add_adapter(model: transformers.PreTrainedModel) -> None:
     experts = [name for name, _ in model.named_parameters() if ".experts." in name]
-    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    linear = [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear)]
     lora = peft.LoraConfig(
         r=16,
         lora_alpha=32,
-        target_modules=attention if experts else "all-linear",
+        target_modules=[name for name in linear if not name.endswith(NOT_ADAPTED)],
         target_parameters=experts or None,
     )
     # Left to itself PEFT runs the adapters of a bf16 model in f32, which is slower.
@@ -99,8 +100,13 @@ class MicroBatch:
         self.labels = following[places].to(device)
 
 
-def summed_loss(hidden: torch.Tensor, head: torch.nn.Module, labels: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(head(hidden).float(), labels, reduction="sum")
+def summed_loss(
+    hidden: torch.Tensor, head: torch.nn.Module, labels: torch.Tensor, cap: float | None
+) -> torch.Tensor:
+    logits = head(hidden).float()
+    if cap:
+        logits = cap * torch.tanh(logits / cap)
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="sum")
 
 
 def run_passes(
@@ -121,7 +127,8 @@ def run_passes(
             picked = hidden.flatten(0, 1)[micro.places]
             if scaling := getattr(model.config, "logits_scaling", None):
                 picked = picked / scaling
-            loss = loss_of(picked, model.lm_head, micro.labels) / loss_tokens
+            cap = getattr(model.config, "final_logit_softcapping", None)
+            loss = loss_of(picked, model.lm_head, micro.labels, cap) / loss_tokens
         if model.training:
             loss.backward()
         total += loss.detach()

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from benches.suite import pytorch
@@ -14,7 +15,6 @@ FULL_ROWS = Rows(4, 448, 448)
 SHORT_CHATS = Rows(8, 80, 320)
 LONG_CHATS = Rows(1, 1200, 2000)
 EXPERT_KERNELS = [["--experts=eager"], ["--experts=grouped_mm"]]
-HYBRID_VOCABULARY = 248320 // 8
 
 
 @dataclass(frozen=True)
@@ -111,20 +111,66 @@ class Mixture:
 
 
 @dataclass(frozen=True)
-class Hybrid:
-    """An eighth of Qwen3.5-9B at its true width: three DeltaNet layers and one of attention."""
+class CutModel:
+    """A few layers of a large model at their true width, with random weights and fewer tokens."""
 
-    rows: Rows
-    is_int8: bool = False
+    shape: str
+    vocabulary: int
+    # The other keys of its config that differ from the shape's.
+    keys: dict[str, object]
 
-    def finetune(self, bench: Bench) -> Sides:
-        folder = bench.cache / "qwen3.5-9b-eighth"
+    def folder(self, bench: Bench) -> Path:
+        folder = bench.cache / f"{self.shape}-cut"
         if not folder.exists():
-            sizes = [harness.ROOT / "benches/shapes/qwen3.5-9b", 4, HYBRID_VOCABULARY]
-            harness.run(python("peer_tools.py", "cut_model", folder, SMALL_MODEL, *sizes))
-        rows = replace(self.rows, vocabulary=HYBRID_VOCABULARY)
-        return Job(str(folder), rows, is_int8=self.is_int8).finetune(bench)
+            shape = harness.ROOT / "benches/shapes" / self.shape
+            keys = json.dumps(self.keys | {"vocab_size": self.vocabulary})
+            harness.run(python("peer_tools.py", "cut_model", folder, SMALL_MODEL, shape, keys))
+        return folder
 
+    def finetune(self, rows: Rows, is_int8: bool, bench: Bench) -> Sides:
+        rows = replace(rows, vocabulary=self.vocabulary)
+        kernels = [EXPERT_KERNELS] if "a3b" in self.shape else []
+        return Job(str(self.folder(bench)), rows, is_int8=is_int8).finetune(bench, *kernels)
+
+    def cases(self, job: str) -> list[Case]:
+        """In the processor's fastest floats, and in INT8."""
+        inputs = [
+            ("small", "4 rows of 80 to 320", Rows(4, 80, 320)),
+            ("large", "A row of 2,048", Rows(1, 2048, 2048)),
+        ]
+        return [
+            Case(prefix + job, size, title, partial(self.finetune, rows, bool(prefix)), 2.0)
+            for prefix in ("", "int8-")
+            for size, title, rows in inputs
+        ]
+
+
+# An eighth of it: three DeltaNet layers and one of attention.
+QWEN3_5 = CutModel("qwen3.5-9b", 248320 // 8, {"num_hidden_layers": 4})
+# A seventh of it, in which the second three layers reuse the keys and values of the first.
+GEMMA4 = CutModel(
+    "gemma-4-e4b-it",
+    37376,
+    {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 3,
+        "vocab_size_per_layer_input": 37376,
+    },
+)
+# A twentieth of it: a layer of each kind, with all their experts, and a small n-gram table.
+QWEN4 = CutModel(
+    "qwen4-35b-a3b",
+    248320 // 20,
+    {
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "ple_layer_ids": [1],
+        "ngram_vocab_size_base": 20000,
+        "split_ngram_parts": 4,
+        "eos_token_id": 0,
+    },
+)
 
 SMALL_LORA = Job(SMALL_MODEL, FULL_ROWS)
 LARGE_LORA = Job(LARGE_MODEL, FULL_ROWS)
@@ -132,8 +178,6 @@ SMALL_CHATS = Job(SMALL_MODEL, SHORT_CHATS)
 LARGE_CHATS = Job(LARGE_MODEL, LONG_CHATS)
 LARGE_INT8 = replace(LARGE_LORA, is_int8=True)
 GRANITE = Job("ibm-granite/granite-3.1-1b-a400m-instruct", Rows(1, 1024, 1024))
-HYBRID_CHATS = Hybrid(Rows(4, 80, 320))
-HYBRID_ROW = Hybrid(Rows(1, 2048, 2048))
 F32_ROWS = Job(SMALL_MODEL, Rows(4, 512, 512), is_f32=True)
 
 
@@ -155,18 +199,9 @@ CASES = [
     Case("chats", "large", "360M, long chats", LARGE_CHATS.finetune),
     Case("experts", "small", "512 wide, 2 of 8", Mixture(512, 8, 2).finetune),
     Case("experts", "large", "1,024 wide, 8 of 64", Mixture(1024, 64, 8).finetune),
-    Case("qwen3.5", "small", "4 rows of 80 to 320", HYBRID_CHATS.finetune, 2.0),
-    Case("qwen3.5", "large", "A row of 2,048", HYBRID_ROW.finetune, 2.0),
-    Case(
-        "int8-qwen3.5",
-        "small",
-        "4 rows of 80 to 320",
-        replace(HYBRID_CHATS, is_int8=True).finetune,
-        2.0,
-    ),
-    Case(
-        "int8-qwen3.5", "large", "A row of 2,048", replace(HYBRID_ROW, is_int8=True).finetune, 2.0
-    ),
+    *QWEN3_5.cases("qwen3.5"),
+    *GEMMA4.cases("gemma4"),
+    *QWEN4.cases("qwen4"),
     Case("int8", "large", "360M, rows of 448", LARGE_INT8.finetune, 2.3 if has_vnni() else None),
     Case(
         "int8-gain",

@@ -3,7 +3,6 @@
 // `kernels.cu` includes this once for each type, so none of these files has an include guard.
 
 #include "column_sums.cuh"
-#include "cross_entropy.cuh"
 #include "dequantize.cuh"
 #include "elementwise.cuh"
 #include "gates.cuh"
@@ -11,12 +10,14 @@
 #include "round_parts.cuh"
 #include "routing.cuh"
 #include "sinks.cuh"
-#include "softmax_tiles.cuh"
 #include "sorting.cuh"
 
 // These take the activations of the gates.
+#include "column_groups.cuh"
 #include "convolution.cuh"
+#include "cross_entropy.cuh"
 #include "expert_glu.cuh"
+#include "softmax_tiles.cuh"
 
 // Attention builds on its tiles,
 #include "tiles.cuh"
@@ -24,6 +25,9 @@
 #include "attention.cuh"
 #include "attention_backward.cuh"
 #include "attention_forward.cuh"
+// Heads that are wider than those take, and sparse attention, are left to teams of warps.
+#include "teams.cuh"
+#include "team_attention.cuh"
 // The delta rule, the matmul and LoRA take the same tiles.
 #include "delta_rule.cuh"
 #include "delta_rule_backward.cuh"

@@ -5,6 +5,7 @@ struct Attention {
     View<Real> out, q, k, v;
     View<float> lse;
     View<u32> bounds;
+    View<u32> chosen;  // null unless it is sparse
     int tokens;
     int past;         // keys before the first query: none in a backward pass
     int window;       // at most `past + tokens`, which stands for none

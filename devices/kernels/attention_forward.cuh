@@ -1,5 +1,50 @@
 // Attention with a running softmax, as in FlashAttention-2. Grid: (heads, blocks of queries).
 
+// Each row's highest score so far, and this lane's share of the sum of weights under it.
+struct RunningSoftmax {
+    float peak[2] = {minus_infinity(), minus_infinity()}, total[2] = {};
+
+    // Turns more scores into weights under the new peaks, and brings `out` under those too.
+    template <int STEP, int DIM>
+    DEVICE void weigh(Sums<STEP>& weights, Sums<DIM>& out, float scale) {
+        const float to_power = scale * LOG2_E;
+        float highest[2] = {peak[0], peak[1]}, offset[2], shrink[2];
+        weights.each([&](float score, int half, int, int) {
+            highest[half] = fmaxf(highest[half], score);
+        });
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            const float new_peak = lane_max(highest[half], QUAD);
+            // A row that has seen no key yet would get −∞ − −∞.
+            const float level = new_peak == minus_infinity() ? 0.0f : new_peak;
+            offset[half] = level * to_power;
+            shrink[half] = fast_exp2((peak[half] - level) * to_power);
+            peak[half] = new_peak;
+            total[half] *= shrink[half];
+        }
+        weights.each([&](float& weight, int half, int, int) {
+            weight = fast_exp2(weight * to_power - offset[half]);
+            total[half] += weight;
+        });
+        out.each([&](float& sum, int half, int, int) { sum *= shrink[half]; });
+    }
+
+    // Divides `out` by the sums of the weights, and gives the log-sum-exps.
+    template <int DIM>
+    DEVICE RowPair finish(Sums<DIM>& out, float scale) const {
+        RowPair lse;
+        float inverse[2];
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            const float sum = lane_sum(total[half], QUAD);
+            inverse[half] = 1.0f / sum;
+            lse.value[half] = peak[half] * scale + logf(sum);
+        }
+        out.each([&](float& sum, int half, int, int) { sum *= inverse[half]; });
+        return lse;
+    }
+};
+
 template <int DIM>
 DEVICE void attend(const Attention& a) {
     constexpr int STEP = DIM <= WIDEST_HELD ? 64 : 32;
@@ -17,9 +62,7 @@ DEVICE void attend(const Attention& a) {
     barrier();
     const auto queries = held_if_narrow(own);
 
-    // Each row's highest score so far, and this lane's share of the sum of weights under it.
-    float peak[2] = {minus_infinity(), minus_infinity()}, total[2] = {};
-    const float to_power = a.scale * LOG2_E;
+    RunningSoftmax softmax;
     Sums<DIM> out;
     // The values load during the product with the keys, and the next keys during that with the
     // values: the copies overlap the arithmetic with no second buffer.
@@ -35,42 +78,19 @@ DEVICE void attend(const Attention& a) {
 
         if (in_sight) {
             mask.apply(weights, key);
-            float highest[2] = {peak[0], peak[1]}, offset[2], shrink[2];
-            weights.each([&](float score, int half, int, int) {
-                highest[half] = fmaxf(highest[half], score);
-            });
-            UNROLL
-            for (int half = 0; half < 2; half++) {
-                const float new_peak = lane_max(highest[half], QUAD);
-                // A row that has seen no key yet would get −∞ − −∞.
-                const float level = new_peak == minus_infinity() ? 0.0f : new_peak;
-                offset[half] = level * to_power;
-                shrink[half] = fast_exp2((peak[half] - level) * to_power);
-                peak[half] = new_peak;
-                total[half] *= shrink[half];
-            }
-            weights.each([&](float& weight, int half, int, int) {
-                weight = fast_exp2(weight * to_power - offset[half]);
-                total[half] += weight;
-            });
-            out.each([&](float& sum, int half, int, int) { sum *= shrink[half]; });
+            softmax.weigh(weights, out, a.scale);
             add_weighted_rows(out, weights, values);
         }
         await_copies();
         barrier();
     }
 
-    float inverse[2];
+    const RowPair lse = softmax.finish(out, a.scale);
     UNROLL
     for (int half = 0; half < 2; half++) {
-        const float sum = lane_sum(total[half], QUAD);
         const int query = first + warp_row() + out.row(half);
-        inverse[half] = 1.0f / sum;
-        if (lane() % QUAD == 0 && query < a.tokens) {
-            store(a.lse.at(head, query), peak[half] * a.scale + logf(sum));
-        }
+        if (lane() % QUAD == 0 && query < a.tokens) store(a.lse.at(head, query), lse.value[half]);
     }
-    out.each([&](float& sum, int half, int, int) { sum *= inverse[half]; });
     own.put(out);
     barrier();
     own.write_head(a.out, head, first, a.tokens, a.head_dim);

@@ -14,7 +14,7 @@ struct Taps {
         }
     }
 
-    // sums += values · the weights of the token that is `lag` earlier.
+    // sums += values · the weights of the token that is `lag` taps earlier.
     DEVICE void add(Chunk& sums, const Chunk& values, int lag) const {
         UNROLL
         for (int i = 0; i < CHUNK; i++)
@@ -24,23 +24,23 @@ struct Taps {
 
 // Before the SiLU. `x` has `past` more rows, in front.
 DEVICE Chunk convolve(const Place& place, View<Real> x, View<Real> weight, View<u32> bounds,
-                      i64 past) {
+                      i64 dilation, i64 past) {
     const Taps taps(weight, place);
     const i64 start = load(bounds.at(place.row, 0));
     Chunk sums = {};
     UNROLL
     for (int lag = TAPS - 1; lag >= 0; lag--) {
-        const i64 token = past + place.row - lag;
+        const i64 token = past + place.row - lag * dilation;
         if (token >= start) taps.add(sums, load_chunk(x.at(token, place.col), place.left), lag);
     }
     return sums;
 }
 
 REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv, View<Real> out, View<Real> x, View<Real> weight,
-            View<u32> bounds, i64 past, Shape shape) {
+            View<u32> bounds, i64 dilation, i64 past, Shape shape) {
     const Place place(shape);
     if (place.left == 0) return;
-    Chunk sums = convolve(place, x, weight, bounds, past);
+    Chunk sums = convolve(place, x, weight, bounds, dilation, past);
     UNROLL
     for (int i = 0; i < CHUNK; i++) sums[i] = Silu::value(sums[i]);
     store_chunk(place.in(out), place.left, sums);
@@ -48,10 +48,10 @@ REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv, View<Real> out, View<Real> x, View
 
 // Takes `dy` back through the SiLU.
 REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv_slopes, View<Real> dy, View<Real> x, View<Real> weight,
-            View<u32> bounds, Shape shape) {
+            View<u32> bounds, i64 dilation, Shape shape) {
     const Place place(shape);
     if (place.left == 0) return;
-    const Chunk sums = convolve(place, x, weight, bounds, 0);
+    const Chunk sums = convolve(place, x, weight, bounds, dilation, 0);
     Chunk dys = place.read(dy);
     UNROLL
     for (int i = 0; i < CHUNK; i++) dys[i] *= Silu::slope(sums[i]);
@@ -60,7 +60,7 @@ REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv_slopes, View<Real> dy, View<Real> x
 
 // `dy` is what `causal_conv_slopes` left, here and in the next.
 REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv_backward, View<Real> dx, View<Real> dy,
-            View<Real> weight, View<u32> bounds, Shape shape) {
+            View<Real> weight, View<u32> bounds, i64 dilation, Shape shape) {
     const Place place(shape);
     if (place.left == 0) return;
     const Taps taps(weight, place);
@@ -68,7 +68,7 @@ REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv_backward, View<Real> dx, View<Real>
     Chunk sums = {};
     UNROLL
     for (int lag = 0; lag < TAPS; lag++) {
-        const i64 token = place.row + lag;
+        const i64 token = place.row + lag * dilation;
         if (token < stop) taps.add(sums, load_chunk(dy.at(token, place.col), place.left), lag);
     }
     store_chunk(place.in(dx), place.left, sums);
@@ -76,7 +76,7 @@ REAL_KERNEL(ELEMENTWISE_THREADS, causal_conv_backward, View<Real> dx, View<Real>
 
 // `out` is the weight as one row, so a thread's chunk of it is two channels.
 REAL_KERNEL(COLUMN_THREADS, causal_conv_weight_gradient, View<float> out, View<Real> dy,
-            View<Real> x, View<u32> bounds, i64 rows, i64 cols) {
+            View<Real> x, View<u32> bounds, i64 dilation, i64 rows, i64 cols) {
     const i64 channel = own_col() / TAPS;
     const i64 count = min((cols - own_col()) / TAPS, (i64)2);
     Chunk sums = {};
@@ -85,8 +85,9 @@ REAL_KERNEL(COLUMN_THREADS, causal_conv_weight_gradient, View<float> out, View<R
         const Chunk dys = load_chunk(dy.at(row, channel), count);
         UNROLL
         for (int lag = 0; lag < TAPS; lag++) {
-            if (row - lag < start) break;
-            const Chunk xs = load_chunk(x.at(row - lag, channel), count);
+            const i64 token = row - lag * dilation;
+            if (token < start) break;
+            const Chunk xs = load_chunk(x.at(token, channel), count);
             sums[TAPS - 1 - lag] += dys[0] * xs[0];
             sums[2 * TAPS - 1 - lag] += dys[1] * xs[1];
         }

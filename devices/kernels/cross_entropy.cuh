@@ -3,6 +3,29 @@
 constexpr int LOSS_THREADS = 512;
 constexpr int LOSS_WARPS = LOSS_THREADS / WARP;
 
+// `limit · tanh(logit / limit)`, or with a limit of 0 the logit itself.
+struct SoftCap {
+    float limit;
+
+    DEVICE float value(float logit) const {
+        if (limit == 0.0f) return logit;
+        // An fma cannot be fused with what follows, so a logit has the same value wherever it is read.
+        return fmaf(2.0f * limit, sigmoid(2.0f * fast_inverse(limit) * logit), -limit);
+    }
+
+    DEVICE Chunk values(Chunk logits) const {
+        UNROLL
+        for (int i = 0; i < CHUNK; i++) logits[i] = value(logits[i]);
+        return logits;
+    }
+
+    // The derivative, where it has this value.
+    DEVICE float slope(float capped) const {
+        const float tanh = limit == 0.0f ? 0.0f : capped * fast_inverse(limit);
+        return 1.0f - tanh * tanh;
+    }
+};
+
 // A sum of exponentials, kept as sum · e^peak so that it cannot overflow.
 struct ExpSum {
     float peak, sum;
@@ -34,10 +57,10 @@ DEVICE ExpSum over_block(ExpSum own) {
 }
 
 // This thread's share of the sum over the first `cols` logits of a row.
-DEVICE ExpSum sum_of_exponentials(View<Real> logits, i64 row, i64 cols) {
+DEVICE ExpSum sum_of_exponentials(View<Real> logits, SoftCap cap, i64 row, i64 cols) {
     ExpSum total = {minus_infinity(), 0.0f};
     for (i64 col = threadIdx.x * CHUNK; col < cols; col += LOSS_THREADS * CHUNK) {
-        const Chunk chunk = load_chunk(logits.at(row, col), cols - col);
+        const Chunk chunk = cap.values(load_chunk(logits.at(row, col), cols - col));
         const int count = cols - col < CHUNK ? cols - col : CHUNK;
         float peak = total.peak;
         UNROLL
@@ -54,18 +77,18 @@ DEVICE ExpSum sum_of_exponentials(View<Real> logits, i64 row, i64 cols) {
 }
 
 REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, View<float> weights,
-            View<float> losses, float common, i64 cols) {
+            View<float> losses, float common, SoftCap cap, i64 cols) {
     const i64 row = blockIdx.x, first = threadIdx.x * CHUNK, step = LOSS_THREADS * CHUNK;
     const i64 label = load(labels.at(row, 0));
     if (label >= cols) return trap();
 
-    const ExpSum total = over_block(sum_of_exponentials(logits, row, cols));
+    const ExpSum total = over_block(sum_of_exponentials(logits, cap, row, cols));
 
     const float inverse = 1.0f / total.sum, scale = common * load(weights.at(row, 0));
     // As with argmax, the first of several highest logits is the prediction.
     float label_is_highest = 0.0f, earlier_highest = 0.0f;
     for (i64 col = first; col < cols; col += step) {
-        Chunk chunk = load_chunk(logits.at(row, col), cols - col);
+        Chunk chunk = cap.values(load_chunk(logits.at(row, col), cols - col));
         UNROLL
         for (int i = 0; i < CHUNK; i++) {
             const float lowered = chunk[i] - total.peak;
@@ -75,7 +98,8 @@ REAL_KERNEL(LOSS_THREADS, cross_entropy, View<Real> logits, View<u32> labels, Vi
                 label_is_highest = lowered == 0.0f ? 1.0f : 0.0f;
             }
             if (col + i < label && lowered == 0.0f) earlier_highest = 1.0f;
-            chunk[i] = scale * (fast_exp2(lowered * LOG2_E) * inverse - (is_label ? 1.0f : 0.0f));
+            const float error = fast_exp2(lowered * LOG2_E) * inverse - (is_label ? 1.0f : 0.0f);
+            chunk[i] = scale * error * cap.slope(chunk[i]);
         }
         store_chunk(logits.at(row, col), cols - col, chunk);
     }

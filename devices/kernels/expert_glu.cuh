@@ -23,6 +23,7 @@ struct ExpertGlu {
     View<u32> pairs;
     i64 tokens, experts, inner;
     int is_clamped;  // and then gates and ups take turns
+    int is_gelu;
     Clamp clamp;
     float scale;
 
@@ -74,6 +75,8 @@ struct ExpertGlu {
     }
 
     DEVICE Gated activate(float gate, float up) const {
+        if (is_gelu)
+            return {GeluTanh::value(gate) * up, GeluTanh::slope(gate) * up, GeluTanh::value(gate)};
         if (!is_clamped) return {Silu::value(gate) * up, Silu::slope(gate) * up, Silu::value(gate)};
         const float g = clamp.gate(gate);
         const float u = clamp.up(up) + 1.0f;

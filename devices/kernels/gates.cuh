@@ -110,3 +110,52 @@ REAL_KERNEL(ELEMENTWISE_THREADS, row_gate_backward, View<Real> dy, View<Real> ga
     dot = lane_sum(dot, WARP);
     if (threadIdx.x % WARP == 0) store_one(gate.at(row, 0), dot * Sigmoid::slope(logit));
 }
+
+// Mirrored in the Rust code, which has the formulas.
+struct GateCurve {
+    enum Function : u32 { SILU, SIGMOID, SIGMOID_OF_ROOT };
+    static constexpr float LEAST_UNDER_ROOT = 1e-6f;
+
+    Function function;
+    float inner, outer;
+
+    static DEVICE float signed_root(float x) {
+        const float root = sqrtf(fmaxf(fabsf(x), LEAST_UNDER_ROOT));
+        return x > 0.0f ? root : x < 0.0f ? -root : x;
+    }
+
+    DEVICE float value(float x) const {
+        x *= inner;
+        if (function == SILU) return outer * Silu::value(x);
+        return outer * sigmoid(function == SIGMOID ? x : signed_root(x));
+    }
+
+    DEVICE float slope(float x) const {
+        x *= inner;
+        if (function == SILU) return outer * inner * Silu::slope(x);
+        if (function == SIGMOID) return outer * inner * Sigmoid::slope(x);
+        if (fabsf(x) < LEAST_UNDER_ROOT) return 0.0f;
+        const float root = signed_root(x);
+        return outer * inner * Sigmoid::slope(root) * 0.5f * fast_inverse(fabsf(root));
+    }
+};
+
+REAL_KERNEL(ELEMENTWISE_THREADS, curve, View<Real> out, View<Real> x, GateCurve of, Shape shape) {
+    const Place place(shape);
+    if (place.left == 0) return;
+    Chunk values = place.read(x);
+    UNROLL
+    for (int i = 0; i < CHUNK; i++) values[i] = of.value(values[i]);
+    store_chunk(place.in(out), place.left, values);
+}
+
+REAL_KERNEL(ELEMENTWISE_THREADS, curve_backward, View<Real> x, View<Real> dy, GateCurve of,
+            Shape shape) {
+    const Place place(shape);
+    if (place.left == 0) return;
+    const Chunk dys = place.read(dy);
+    Chunk values = place.read(x);
+    UNROLL
+    for (int i = 0; i < CHUNK; i++) values[i] = dys[i] * of.slope(values[i]);
+    store_chunk(place.in(x), place.left, values);
+}

@@ -1,5 +1,6 @@
 // Every kernel, as one translation unit. It needs no header of the CUDA toolkit.
 
+#include "choose_blocks.cuh"
 #include "chunks.cuh"
 #include "int8_factors.cuh"
 #include "moves.cuh"

@@ -202,6 +202,11 @@ DEVICE T exchange(T value, int mask) {
     return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 
+// A bit for each lane whose `condition` holds. The whole warp must call it.
+DEVICE u32 lanes_where(bool condition) { return __ballot_sync(0xffffffffu, condition); }
+
+DEVICE int count_ones(u32 bits) { return __popc(bits); }
+
 DEVICE void barrier() { __syncthreads(); }
 
 // The thread's number in its block, read anew at each call. What follows from it then cannot be

@@ -120,7 +120,7 @@ impl Nominal {
 pub struct Needs {
     /// Its number formats.
     pub precision: Precision,
-    /// The size of one attention head.
+    /// The size of its widest attention heads.
     pub head_dim: usize,
     /// Those of its Gated DeltaNet layers, if it has any.
     pub delta_heads: Option<DeltaHeadSizes>,
@@ -130,6 +130,14 @@ pub struct Needs {
     pub has_gelu: bool,
     /// Whether every token passes through a shared expert.
     pub has_shared_expert: bool,
+    /// Whether its attention is block-sparse.
+    pub has_sparse_attention: bool,
+    /// Whether it has several gated residual streams.
+    pub has_streams: bool,
+    /// Whether stored factors scale its layers' or its experts' outputs.
+    pub has_stored_scales: bool,
+    /// Whether its logits are soft-capped.
+    pub has_logit_cap: bool,
     /// Whether its LM head is cut into tiles of the vocabulary.
     pub has_head_tiles: bool,
     /// Whether it is a mixture of experts.
@@ -185,6 +193,10 @@ impl Needs {
             has_attention_gate: false,
             has_gelu: false,
             has_shared_expert: false,
+            has_sparse_attention: false,
+            has_streams: false,
+            has_stored_scales: false,
+            has_logit_cap: false,
             has_head_tiles: false,
             has_experts: false,
             is_quantized: false,

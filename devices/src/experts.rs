@@ -1,7 +1,7 @@
 //! The operands of a mixture's operations. Its tokens are sorted by expert on the device, and only the
 //! device knows how many each expert has, so the host never waits.
 
-use crate::{Matrix, Stack, Write};
+use crate::{GateActivation, Matrix, Stack, Write};
 
 /// In a table of indices, a place that holds none.
 pub const NO_INDEX: u32 = u32::MAX;
@@ -77,13 +77,36 @@ pub struct Clamp {
     pub slope: f32,
 }
 
+/// What an expert does to its gates and ups.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ExpertActivation {
+    /// `silu(g) · u`, of the first half of the columns and the second.
+    Silu,
+    /// The same with [`GateActivation::GeluTanh`].
+    GeluTanh,
+    /// See [`Clamp`].
+    Clamped(Clamp),
+}
+
+impl ExpertActivation {
+    /// That of an MLP of the same kind.
+    pub fn of_gate(self) -> GateActivation {
+        if self == Self::GeluTanh { GateActivation::GeluTanh } else { GateActivation::Silu }
+    }
+
+    /// Its clamp, if it has one.
+    pub fn clamp(self) -> Option<Clamp> {
+        if let Self::Clamped(clamp) = self { Some(clamp) } else { None }
+    }
+}
+
 /// An expert's gated activation, times its routing weight. A row whose pair is [`NO_INDEX`] is left alone.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertGlu {
     /// `[rows, 2 · inner]`.
     pub gate_up: Matrix,
-    /// Without one, the activation is `silu(g) · u`, of the first half of the columns and the second.
-    pub clamp: Option<Clamp>,
+    /// What is made of them.
+    pub activation: ExpertActivation,
     /// `[tokens, experts]`.
     pub weights: Matrix,
     /// What each of those is multiplied by.

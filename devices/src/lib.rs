@@ -14,8 +14,10 @@
 
 pub mod cache;
 pub mod check;
+mod column_groups;
 pub mod cpu;
 pub mod cuda;
+mod curve;
 mod delta_rule;
 mod device;
 mod error;
@@ -33,6 +35,7 @@ mod precision;
 mod ram;
 pub mod random;
 mod shapes;
+mod sparse;
 pub mod speed;
 #[cfg(feature = "burn")]
 mod tensors;
@@ -41,22 +44,27 @@ mod vectorized;
 #[cfg(feature = "vulkan")]
 pub mod vulkan;
 
+pub use column_groups::GroupOp;
+pub use curve::{GateActivation, GateCurve, GateFunction};
 pub use delta_rule::{DELTA_CHUNK, DeltaRuleGradients, DeltaRuleOperands};
 pub use device::{
     DeltaHeadSizes, Device, Marker, Needs, Nominal, Stream, StreamEvent, StreamRole, Tiling,
 };
 pub use error::{Error, Result};
-pub use experts::{Clamp, ExpertGlu, GroupedMatMul, NO_INDEX, RowGroups, SortChoices};
+pub use experts::{
+    Clamp, ExpertActivation, ExpertGlu, GroupedMatMul, NO_INDEX, RowGroups, SortChoices,
+};
 pub use host::{HostArena, HostBuffer};
 pub use host_memory::HostMemory;
 pub use memory::{ALIGN, BumpAllocator, DType, Matrix, MemoryOwner, Region, Stack, Write};
 pub use numa::Nodes;
 pub use op::{
-    AttentionOperands, CONV_TAPS, GateActivation, LoraBackward, Op, Operand, Quantized, Rotation,
-    Scaled, SoftmaxTile, Sums, TopK,
+    AttentionOperands, CONV_TAPS, LoraBackward, Op, Operand, Quantized, Rotation, Scaled,
+    SoftmaxTile, Sums, TopK,
 };
 pub use packing::Packing;
 pub use precision::Precision;
 pub use ram::available_memory;
+pub use sparse::{ChooseBlocks, KEY_BLOCK};
 #[cfg(feature = "burn")]
 pub use tensors::{TensorCode, TensorMemory};

@@ -183,6 +183,18 @@ impl Matrix {
         Self { cols: range.len(), ..self.skip(range.start) }
     }
 
+    /// Every `step`th row, from the first on.
+    pub fn every_nth_row(self, step: usize) -> Self {
+        Self { rows: self.rows.div_ceil(step), stride: self.stride * step, ..self }
+    }
+
+    /// The same elements in rows of `cols`. Panics if it has gaps, or they do not fill whole rows.
+    pub fn reshaped(self, cols: usize) -> Self {
+        let elements = self.rows * self.cols;
+        assert!(self.stride == self.cols && elements.is_multiple_of(cols), "{self:?} in {cols}");
+        Self { rows: elements / cols, cols, stride: cols, ..self }
+    }
+
     fn skip(self, elements: usize) -> Self {
         Self { address: self.address + (elements * self.dtype.size()) as u64, ..self }
     }

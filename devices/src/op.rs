@@ -9,8 +9,9 @@
 
 use crate::int8::{Int8MatMul, Int8Rows, Int8Weights};
 use crate::{
-    DType, DeltaRuleGradients, DeltaRuleOperands, ExpertGlu, GroupedMatMul, Matrix, Packing,
-    Precision, RowGroups, SortChoices, Stack, Write,
+    ChooseBlocks, DType, DeltaRuleGradients, DeltaRuleOperands, ExpertGlu, GateActivation,
+    GateCurve, GroupOp, GroupedMatMul, Matrix, Packing, Precision, RowGroups, SortChoices, Stack,
+    Write,
 };
 
 /// An operation and its operands.
@@ -96,6 +97,8 @@ pub enum Op {
         dv: Matrix,
         delta: Matrix,
     },
+    /// Writes `chosen`.
+    ChooseBlocks(ChooseBlocks),
     /// Gives each head of [`Op::Attention`]'s results one more score, `sinks[0][head]`, whose value is
     /// zero. [`Op::AttentionBackward`] then holds for the changed `out` and `lse`.
     Sink { out: Matrix, lse: Matrix, sinks: Matrix },
@@ -105,10 +108,10 @@ pub enum Op {
     DeltaRule(DeltaRuleOperands),
     /// Writes `gradients`, given all of `forward` but its `out`.
     DeltaRuleBackward { forward: DeltaRuleOperands, gradients: DeltaRuleGradients },
-    /// `out[t][c] = silu(Σ weight[c][CONV_TAPS − 1 − lag] · x[t − lag][c])`, over the tokens of the same
+    /// `out[t][c] = silu(Σ weight[c][CONV_TAPS − 1 − lag] · x[t − lag · dilation][c])`, over the tokens of the same
     /// example. `weight` is dense `[channels, CONV_TAPS]`, and `bounds` is as for attention. `x` may have
     /// earlier tokens in front, and tokens are numbered by its rows.
-    CausalConv { out: Matrix, x: Matrix, weight: Matrix, bounds: Matrix },
+    CausalConv { out: Matrix, x: Matrix, weight: Matrix, bounds: Matrix, dilation: usize },
     /// Replaces `x` with its gradient, given the output's gradient `dy`, which it spoils. Adds to any
     /// `d_weight`, which is f32 and dense.
     CausalConvBackward {
@@ -116,6 +119,7 @@ pub enum Op {
         dy: Matrix,
         weight: Matrix,
         bounds: Matrix,
+        dilation: usize,
         d_weight: Option<Matrix>,
     },
     /// `out[r][h · out_step + i] = x[r][h · x_step + i]` for each `i < head_dim`, in as many heads as fit.
@@ -125,6 +129,12 @@ pub enum Op {
     RowGate { out: Matrix, gate: Matrix, x: Matrix },
     /// Replaces `dy`, the gradient of [`Op::RowGate`]'s output, with that of `x`, and `gate` with its own.
     RowGateBackward { gate: Matrix, x: Matrix, dy: Matrix },
+    /// An operation on groups of columns.
+    Groups(GroupOp),
+    /// `out = curve(x)`.
+    Curve { out: Matrix, x: Matrix, curve: GateCurve },
+    /// Replaces `x` with its gradient, given that of [`Op::Curve`]'s output.
+    CurveBackward { x: Matrix, dy: Matrix, curve: GateCurve },
     /// `out = activation(gate) · up`. Only SiLU and GELU take `peaks`.
     Glu { out: Matrix, gate: Matrix, up: Matrix, activation: GateActivation, peaks: Option<Matrix> },
     /// Replaces `gate` and `up` with their gradients, given the output's gradient `dy`.
@@ -162,8 +172,16 @@ pub enum Op {
     /// `losses[r][0] = logsumexp(logits[r]) − logits[r][labels[r]]`, and `losses[r][1]` is 1 if the
     /// label's is the first of the highest logits, or else 0. `logits[r]` is replaced with
     /// `scale · weights[r] · (softmax − one-hot)`. `labels` is u32 `[rows, 1]`, `weights` f32
-    /// `[rows, 1]`, and `losses` f32 `[rows, 2]`.
-    CrossEntropy { logits: Matrix, labels: Matrix, weights: Matrix, losses: Matrix, scale: f32 },
+    /// `[rows, 1]`, and `losses` f32 `[rows, 2]`. With a `cap`, each logit `z` counts as
+    /// `cap · tanh(z / cap)`, and the gradient is that of `z`.
+    CrossEntropy {
+        logits: Matrix,
+        labels: Matrix,
+        weights: Matrix,
+        losses: Matrix,
+        scale: f32,
+        cap: Option<f32>,
+    },
     /// Takes a tile's logits into its `running` figures. The last tile is given the `losses` of
     /// [`Op::CrossEntropy`] to write.
     SoftmaxTile { tile: SoftmaxTile, losses: Option<Matrix> },
@@ -193,22 +211,6 @@ impl Sums {
 /// The tokens that [`Op::CausalConv`] sees.
 pub const CONV_TAPS: usize = 4;
 
-/// What [`Op::Glu`] does to its gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum GateActivation {
-    /// `x · sigmoid(x)`, as in SwiGLU.
-    Silu,
-    /// GELU's tanh approximation, which is `x · sigmoid(linear · x + cubic · x³)`.
-    GeluTanh,
-    /// `sigmoid(x)`.
-    Sigmoid,
-}
-
-impl GateActivation {
-    pub(crate) const GELU_LINEAR: f32 = 1.595_769_2;
-    pub(crate) const GELU_CUBIC: f32 = 0.044_715 * Self::GELU_LINEAR;
-}
-
 /// The logits of some consecutive tokens of the vocabulary.
 #[derive(Clone, Copy, Debug)]
 pub struct SoftmaxTile {
@@ -221,6 +223,8 @@ pub struct SoftmaxTile {
     /// f32 `[rows, FIGURES]`. Of the tiles so far: the highest logit, the sum of the exponentials under
     /// that peak, the label's logit, and the highest of those before the label's.
     pub running: Matrix,
+    /// As for [`Op::CrossEntropy`].
+    pub cap: Option<f32>,
 }
 
 impl SoftmaxTile {
@@ -376,6 +380,9 @@ pub struct AttentionOperands {
     pub scale: f32,
     /// How many tokens a token sees at most, itself included.
     pub window: Option<usize>,
+    /// If it is sparse, the [`ChooseBlocks::chosen`] of every token, which then sees only those blocks'
+    /// keys. It has no window.
+    pub chosen: Option<Matrix>,
 }
 
 impl AttentionOperands {
@@ -410,6 +417,14 @@ impl Op {
             Self::RmsNormWeightGradient { .. } => "rms_norm_weight_gradient",
             Self::SumRows { .. } => "sum_rows",
             Self::Rope { .. } => "rope",
+            Self::Attention(AttentionOperands { chosen: Some(_), .. }) => "sparse_attention",
+            Self::AttentionBackward { forward, .. } if forward.chosen.is_some() => {
+                "sparse_attention_backward"
+            }
+            Self::ChooseBlocks(_) => "choose_blocks",
+            Self::Groups(op) => op.name(),
+            Self::Curve { .. } => "curve",
+            Self::CurveBackward { .. } => "curve_backward",
             Self::Attention(_) => "attention",
             Self::AttentionBackward { .. } => "attention_backward",
             Self::DeltaRule(_) => "delta_rule",

@@ -3,9 +3,10 @@
 use crate::fp8::{MULTIPLE, PEAKS, RUN, RUN_BYTES};
 use crate::int8::{DEEPEST, GROUP, Int8MatMul, Int8Rows};
 use crate::{
-    AttentionOperands, CONV_TAPS, DELTA_CHUNK, DType, DeltaRuleOperands, Error, ExpertGlu,
-    GateActivation, GroupedMatMul, Matrix, MemoryOwner, Op, Packing, Quantized, Region, Result,
-    RowGroups, Scaled, SoftmaxTile, SortChoices, Stack, StreamRole, Sums,
+    AttentionOperands, CONV_TAPS, ChooseBlocks, DELTA_CHUNK, DType, DeltaRuleOperands, Error,
+    ExpertGlu, GateActivation, GroupedMatMul, KEY_BLOCK, Matrix, MemoryOwner, Op, Packing,
+    Quantized, Region, Result, RowGroups, Scaled, SoftmaxTile, SortChoices, Stack, StreamRole,
+    Sums,
 };
 
 impl Region {
@@ -50,6 +51,10 @@ impl Op {
                 && is(a.lse, a.q.cols / a.head_dim, a.q.rows, DType::F32)
                 && is(a.bounds, a.q.rows, 2, DType::U32)
                 && a.window != Some(0)
+                && a.chosen.is_none_or(|it| {
+                    let words = a.k.rows.div_ceil(ChooseBlocks::KEYS_IN_WORD);
+                    a.window.is_none() && is(it, a.q.rows, it.cols.max(words), DType::U32)
+                })
         };
         let delta_rule = |rule: DeltaRuleOperands| {
             let DeltaRuleOperands { q, v, a, states, .. } = rule;
@@ -281,6 +286,18 @@ impl Op {
                     && like(dv, forward.k)
                     && like(delta, forward.lse)
             }
+            Self::ChooseBlocks(choice @ ChooseBlocks { chosen, scores, first_position, count }) => {
+                let keys = first_position + chosen.rows;
+                let words = keys.div_ceil(ChooseBlocks::KEYS_IN_WORD);
+                is(chosen, chosen.rows, chosen.cols.max(words), DType::U32)
+                    && is(scores, chosen.rows * choice.heads().max(1), keys / KEY_BLOCK, DType::F32)
+                    && count > 0
+                    && keys <= i32::MAX as usize
+            }
+            Self::Groups(op) => op.fits(owner),
+            Self::Curve { out: other, x, .. } | Self::CurveBackward { x, dy: other, .. } => {
+                float(x) && like(other, x)
+            }
             Self::DeltaRule(forward) => delta_rule(forward),
             Self::DeltaRuleBackward { forward, gradients } => {
                 let DeltaRuleOperands { q, v, a, states, .. } = forward;
@@ -297,8 +314,8 @@ impl Op {
                         q.dtype,
                     )
             }
-            Self::CausalConv { out, x, weight, bounds } => convolved(out, x, weight, bounds),
-            Self::CausalConvBackward { x, dy, weight, bounds, d_weight } => {
+            Self::CausalConv { out, x, weight, bounds, .. } => convolved(out, x, weight, bounds),
+            Self::CausalConvBackward { x, dy, weight, bounds, d_weight, .. } => {
                 convolved(dy, x, weight, bounds)
                     && like(dy, x)
                     && d_weight.is_none_or(|it| {

@@ -78,6 +78,7 @@ impl Batch {
             head_dim: dim,
             scale: AttentionOperands::usual_scale(dim),
             window: self.window,
+            chosen: None,
         };
         stream.run(Op::Attention(forward)).unwrap();
         stream.run(Op::AttentionBackward { forward, d_out, dq, dk, dv, delta }).unwrap();

@@ -19,32 +19,32 @@ fn check_all(precision: Precision, count: usize) -> GpuReport {
 
 #[test]
 fn every_operation_matches_the_cpu_in_bf16() {
-    let gpu = check_all(Precision::Bf16, 45);
-    assert_eq!(gpu.kernels.len(), 61, "every kernel ran: {gpu:?}");
+    let gpu = check_all(Precision::Bf16, 55);
+    assert_eq!(gpu.kernels.len(), 76, "every kernel ran: {gpu:?}");
     assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 22, ..PerMatmul::default() });
 }
 
 #[test]
 fn every_operation_matches_the_cpu_in_f16() {
-    let gpu = check_all(Precision::F16, 45);
+    let gpu = check_all(Precision::F16, 55);
     let own = gpu.kernels.keys().filter(|name| name.ends_with("_f16"));
-    assert_eq!((gpu.kernels.len(), own.count()), (61, 54), "every kernel ran: {gpu:?}");
+    assert_eq!((gpu.kernels.len(), own.count()), (76, 68), "every kernel ran: {gpu:?}");
     let products = PerMatmul { f16: 11, f16_with_f32_sums: 23, ..PerMatmul::default() };
     assert_eq!(gpu.products_by_kind, products);
 }
 
 #[test]
 fn every_operation_matches_the_cpu_in_fp8() {
-    let gpu = check_all(Precision::Fp8, 49);
-    assert_eq!(gpu.kernels.len(), 71, "every kernel ran: {gpu:?}");
+    let gpu = check_all(Precision::Fp8, 59);
+    assert_eq!(gpu.kernels.len(), 86, "every kernel ran: {gpu:?}");
     assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 22, fp8: 13, ..PerMatmul::default() });
 }
 
 /// The CPU's own tests hold each of its kernels to plain loops.
 #[test]
 fn every_operation_matches_the_cpu_in_int8_and_its_sums_exactly() {
-    let gpu = check_all(Precision::Int8, 49);
-    assert_eq!(gpu.kernels.len(), 67, "every kernel ran: {gpu:?}");
+    let gpu = check_all(Precision::Int8, 59);
+    assert_eq!(gpu.kernels.len(), 82, "every kernel ran: {gpu:?}");
 }
 
 #[test]
@@ -122,6 +122,7 @@ fn operands_that_the_kernels_cannot_take_are_refused() {
             head_dim: 64,
             scale: AttentionOperands::usual_scale(64),
             window: None,
+            chosen: None,
         };
         assert!(refusal(Op::Attention(skewed)).contains("16-byte borders"));
         assert!(device.stream(StreamRole::Copy).unwrap().run(Op::Zero { out: x }).is_err());
@@ -171,7 +172,7 @@ fn rows_more_than_2_to_the_32_elements_apart_are_reached() {
 fn real_nvrtc_compiles_every_kernel_with_no_spills() {
     for arch in ["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"] {
         let kernels = cuda::compile_report(arch).unwrap();
-        assert_eq!(kernels.len(), 131);
+        assert_eq!(kernels.len(), 160);
         for kernel in kernels {
             assert!(kernel.registers > 8 && kernel.spill_bytes == 0, "{arch}: {kernel:?}");
         }

@@ -199,9 +199,9 @@ fn models_that_the_kernels_cannot_run_are_refused() {
         let needs = Needs::dense;
         device.supports(&needs(Precision::Bf16, 128)).unwrap();
         device.supports(&needs(Precision::Bf16, 96)).unwrap();
-        device.supports(&needs(Precision::Bf16, 256)).unwrap();
+        device.supports(&needs(Precision::Bf16, 512)).unwrap();
         refused(device.supports(&needs(Precision::Bf16, 72)), "size 72", "hardware.devices");
-        refused(device.supports(&needs(Precision::Bf16, 272)), "size 272", "hardware.devices");
+        refused(device.supports(&needs(Precision::Bf16, 528)), "size 528", "hardware.devices");
         refused(device.supports(&needs(Precision::F32, 64)), "not in f32", "train.precision");
         refused(check::operations(&device, Precision::F32), "not in f32", "train.precision");
     });

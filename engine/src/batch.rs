@@ -219,6 +219,12 @@ impl MicroBatch {
         self.bounds.chunk_by(PartialEq::eq).map(<[_]>::len)
     }
 
+    /// The tokens of each.
+    pub fn texts(&self) -> impl Iterator<Item = &[u32]> {
+        let rows = self.bounds.chunk_by(PartialEq::eq).map(|row| row[0]);
+        rows.map(|[start, end]| &self.ids[start as usize..end as usize])
+    }
+
     /// The length of the row that its average token is in.
     pub fn row_length(&self) -> f64 {
         let lengths = self.bounds.iter().map(|[start, end]| f64::from(end - start));

@@ -1,43 +1,68 @@
 //! What crosses the borders between units: the residual stream, and any tensors that a unit carries to
 //! later ones. Going back, each one's place holds its gradient.
 
-use std::ops::Index;
+use std::ops::{Index, Range};
 
 use rpipe_devices::{DType, Matrix, Region};
 
+use crate::arch::Embedding;
+
 /// A tensor beside the residual stream, with a row for each token.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Carried {
     /// For each loss token, the running figures of its softmax over the LM head's tiles. They are f32,
     /// whatever the model's type. Going back, they are those of the whole vocabulary.
     Softmax,
-    /// Each token's row of a table. The host looks it up, and it passes through every unit before the
-    /// one that takes it.
-    TableRows,
+    /// Several residual streams, side by side. The usual one then holds a sublayer's input or output.
+    Streams,
+    /// What that output is to be multiplied by, for each stream.
+    StreamGates,
     /// The normed input of a layer's experts.
     ExpertInput,
     /// Each expert's weight, which is zero where it is not chosen.
     RoutingWeights,
+    /// The sum of the experts' outputs, if that does not go straight into the residual stream.
+    ExpertOutput,
+    /// Each token's rows of a table, which the host looks up.
+    TableRows,
+    /// The keys and the values that later layers with a sliding window reuse, and those for the others.
+    SlidingKv,
+    FullKv,
 }
 
 impl Carried {
     /// In the order in which they follow the residual stream.
-    const ALL: [Self; 4] =
-        [Self::Softmax, Self::TableRows, Self::ExpertInput, Self::RoutingWeights];
+    const ALL: [Self; 9] = [
+        Self::Softmax,
+        Self::Streams,
+        Self::StreamGates,
+        Self::ExpertInput,
+        Self::RoutingWeights,
+        Self::ExpertOutput,
+        Self::TableRows,
+        Self::SlidingKv,
+        Self::FullKv,
+    ];
 }
 
-/// A carried tensor that a unit takes in.
-#[derive(Clone, Copy, Debug)]
+/// A carried tensor that a unit takes or gives. It passes through every unit between the two.
+#[derive(Clone, Debug)]
 pub(crate) struct Crossing {
     pub tensor: Carried,
     pub width: usize,
-    /// The table that the host fills it from, which is the same for all units. With none, the unit
-    /// before writes it.
-    pub table: Option<&'static str>,
+    /// The table that the host fills it from, which is the same for all units that name one.
+    pub table: Option<TokenTable>,
+}
+
+/// A tensor with a row for each token of the vocabulary.
+#[derive(Clone, Debug)]
+pub(crate) struct TokenTable {
+    pub name: String,
+    pub settings: Embedding,
 }
 
 impl Crossing {
-    pub fn from_unit_before(tensor: Carried, width: usize) -> Self {
+    pub fn new(tensor: Carried, width: usize) -> Self {
         Self { tensor, width, table: None }
     }
 }
@@ -76,6 +101,13 @@ impl ActivationLayout {
     /// How many of those come before a carried tensor's.
     pub fn start_of(self, tensor: Carried) -> usize {
         self.residual + self.carried[..tensor as usize].iter().sum::<usize>()
+    }
+
+    /// The bytes that a carried tensor has among those of so many tokens.
+    pub fn place(self, tensor: Carried, tokens: usize, dtype: DType) -> Range<usize> {
+        let start = self.start_of(tensor);
+        let bytes = |columns| tokens * columns * dtype.size();
+        bytes(start)..bytes(start + self.carried[tensor as usize])
     }
 
     /// The residual stream and the carry, one after another in `region`.

@@ -164,6 +164,16 @@ impl Ops<'_> {
         self.stream.run(op)
     }
 
+    /// Copies `x` for the backward pass, if one will follow.
+    pub fn save(&mut self, out: Matrix, x: Matrix) -> Result<()> {
+        if self.goal == Goal::Output { Ok(()) } else { self.run(Op::Copy { out, x }) }
+    }
+
+    /// `out (+)= x`.
+    pub fn put(&mut self, out: Destination, x: Matrix) -> Result<()> {
+        self.run(Op::Scale { out: out.matrix, x, factor: 1.0, write: out.write })
+    }
+
     /// `out (+)= scale · a · b`, with f32 sums.
     pub fn matmul(
         &mut self,

@@ -124,6 +124,16 @@ fn gemma_3_in_its_wrapper() {
 }
 
 #[test]
+fn gemma_4_with_per_layer_embeddings_and_shared_keys() {
+    matches_the_cpu("gemma4", "exact");
+}
+
+#[test]
+fn gemma_4_unified_with_heads_of_256_and_512() {
+    matches_the_cpu("gemma4_unified", "exact");
+}
+
+#[test]
 fn qwen3_vl_with_a_tied_head() {
     matches_the_cpu("qwen3_vl", "exact");
 }

@@ -15,7 +15,7 @@ use crate::generate::write_llama;
 use crate::merge::seeded;
 use crate::support::Case;
 
-pub const FAMILIES: [&str; 23] = [
+pub const FAMILIES: [&str; 29] = [
     "llama2",
     "llama3",
     "mistral",
@@ -39,6 +39,12 @@ pub const FAMILIES: [&str; 23] = [
     "qwen3_5_moe",
     "gemma3_text",
     "gemma3",
+    "gemma4",
+    "gemma4_text",
+    "gemma4_unified",
+    "qwen4",
+    "qwen4_moe",
+    "qwen4_exp_text",
 ];
 const AMPLE: Budgets = Budgets { device: u64::MAX, host: 0 };
 

@@ -4,19 +4,14 @@ use rpipe_standin::StandIn;
 use serde_json::json;
 
 use crate::decoding::{Subject, difference};
-use crate::support::{BF16, Case, NVME, TOO_SMALL, assert_refused, exits, smallest_budget};
+use crate::support::{BF16, Case, assert_refused, exits};
 
 const ROUNDS: [&str; 2] = ["hardware.micro_batch_tokens=100", "hardware.round_size=2"];
 
 #[test]
 fn workers_budgets_and_the_disk_change_no_byte() {
     for case in ["qwen3_5", "gemma3"].into_iter().flat_map(|it| [Case::new(it), Case::full(it)]) {
-        exits(0, &mut case.finetune(&[ROUNDS[0], ROUNDS[1], "output.dir=alone"]));
-        let three = r#"hardware.devices=["cpu","cpu","cpu"]"#;
-        let within = |vram| [&ROUNDS[..], &NVME, &[three, vram]].concat();
-        let vram = smallest_budget(&mut case.finetune(&within(TOO_SMALL)));
-        exits(0, &mut case.finetune(&within(&vram)));
-        case.assert_same_run("alone");
+        case.assert_streaming_changes_nothing(&ROUNDS);
     }
 }
 

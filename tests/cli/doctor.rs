@@ -21,7 +21,7 @@ fn each_gpu_is_listed_and_checked() {
     let gpus = report["gpus"].as_array().unwrap();
     assert_eq!(gpus.len(), 2);
     for gpu in gpus {
-        assert_eq!(gpu["operations"].as_array().unwrap().len(), 45);
+        assert_eq!(gpu["operations"].as_array().unwrap().len(), 55);
         assert_eq!(gpu.get("numa_node"), Some(&Value::Null), "the cards are on no real bus");
         for link in [&gpu["link"], &gpu["link_together"]] {
             assert!(link["upload_bytes_per_second"].as_f64().unwrap() > 0.0);

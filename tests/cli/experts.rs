@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 
 use crate::generate::write_tensors;
 use crate::support::{
-    BF16, Case, NVME, TOO_SMALL, Tensors, WEIGHTS, assert_refused, exits, smallest_budget, stages,
+    BF16, Case, TOO_SMALL, Tensors, WEIGHTS, assert_refused, exits, smallest_budget, stages,
 };
 
-const FAMILIES: [&str; 6] =
-    ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss", "qwen3_vl_moe", "qwen3_5_moe"];
+const FAMILIES: [&str; 7] =
+    ["qwen3_moe", "granitemoe", "mixtral", "gpt_oss", "qwen3_vl_moe", "qwen3_5_moe", "gemma4_text"];
 const MODEL: &str = "model/model.safetensors";
 const ROUNDS: [&str; 2] = ["hardware.micro_batch_tokens=40", "hardware.round_size=2"];
 
@@ -24,28 +24,21 @@ fn cases() -> impl Iterator<Item = Case> {
 #[test]
 fn workers_budgets_the_disk_and_a_resume_change_no_byte() {
     for case in cases() {
-        exits(0, &mut case.finetune(&[&ROUNDS[..], &["output.dir=alone"]].concat()));
-        let three = [r#"hardware.devices=["cpu","cpu","cpu"]"#, "output.save_every=5"];
-        let within = |vram| [&ROUNDS[..], &NVME, &three, &[vram]].concat();
-        let vram = smallest_budget(&mut case.finetune(&within(TOO_SMALL)));
-        let stderr = exits(0, &mut case.finetune(&within(&vram)));
+        let stderr = case.assert_streaming_changes_nothing(&ROUNDS);
         assert!(stages(&stderr) > 6, "layers are cut between groups of experts: {stderr}");
-        case.assert_same_run("alone");
-        case.unfinish();
-        assert!(!exits(0, &mut case.resume(&within(&vram))).contains("step 5/8"));
-        case.assert_same_run("alone");
     }
 }
 
-/// Trains in bf16 on the CPU into `cpu`, and on one stand-in GPU into `one`.
-fn on_both_back_ends(case: &Case) {
+/// Trains in bf16 on the CPU into `cpu`, and on one stand-in GPU into `one`, which must run such a `kernel`.
+pub fn on_both_back_ends(case: &Case, kernel: &str) {
     exits(
         0,
         &mut case.finetune(&[&ROUNDS[..], &["train.precision=bf16", "output.dir=cpu"]].concat()),
     );
     let machine = StandIn::new();
     exits(0, &mut on(case, &machine, "output.dir=one"));
-    assert!(machine.report().expect_clean().gpus[0].kernels.contains_key("route_backward"));
+    let kernels = &machine.report().expect_clean().gpus[0].kernels;
+    assert!(kernels.keys().any(|name| name.starts_with(kernel)), "{kernels:?}");
 }
 
 fn on(case: &Case, machine: &StandIn, setting: &str) -> Command {
@@ -58,8 +51,12 @@ fn on(case: &Case, machine: &StandIn, setting: &str) -> Command {
 /// compared until the first update, which the warm-up puts after the second step.
 #[test]
 fn stand_in_gpus_start_as_the_cpu_does_and_agree_with_each_other() {
-    for case in cases() {
-        on_both_back_ends(&case);
+    start_alike_on_gpus(cases(), "route_backward");
+}
+
+pub fn start_alike_on_gpus(cases: impl IntoIterator<Item = Case>, kernel: &str) {
+    for case in cases {
+        on_both_back_ends(&case, kernel);
         let [one, cpu] = ["one", "cpu"].map(|run| case.lines(&format!("{run}/metrics.jsonl")));
         for (step, (key, limit)) in
             (0..2).flat_map(|it| [(it, ("loss", BF16.loss)), (it, ("grad_norm", BF16.norm))])
@@ -82,9 +79,11 @@ fn with_every_expert_chosen_they_follow_the_cpu_to_the_end() {
             let is_nested = config.get("text_config").is_some();
             let config = if is_nested { &mut config["text_config"] } else { config };
             let all = ["num_experts", "num_local_experts"].map(|key| config[key].as_u64());
-            config["num_experts_per_tok"] = all[0].or(all[1]).into();
+            for key in ["num_experts_per_tok", "top_k_experts"] {
+                config[key] = all[0].or(all[1]).into();
+            }
         });
-        on_both_back_ends(&case);
+        on_both_back_ends(&case, "route_backward");
         case.assert_metrics_follow("one", "cpu/metrics.jsonl", BF16);
     }
 }

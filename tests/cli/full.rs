@@ -43,10 +43,14 @@ pub fn widened(name: &str) -> Case {
         let bytes = case.read(&shard);
         let narrow = SafeTensors::deserialize(&bytes).unwrap().tensors();
         let wide: Vec<Vec<u8>> = (narrow.iter())
-            .map(|(_, view)| floats(view).into_iter().flat_map(f32::to_le_bytes).collect())
+            .map(|(_, view)| match view.dtype() {
+                Dtype::I64 => view.data().into(),
+                _ => floats(view).into_iter().flat_map(f32::to_le_bytes).collect(),
+            })
             .collect();
         let views = narrow.iter().zip(&wide).map(|((name, view), wide)| {
-            (name, TensorView::new(Dtype::F32, view.shape().to_vec(), wide).unwrap())
+            let dtype = if view.dtype() == Dtype::I64 { Dtype::I64 } else { Dtype::F32 };
+            (name, TensorView::new(dtype, view.shape().to_vec(), wide).unwrap())
         });
         case.write(&shard, safetensors::serialize(views, None).unwrap());
     }
@@ -197,6 +201,36 @@ fn gemma_3_in_its_wrapper() {
 }
 
 #[test]
+fn gemma_4_with_per_layer_embeddings_and_shared_keys() {
+    matches_pytorch("gemma4");
+}
+
+#[test]
+fn gemma_4_with_experts_and_keys_as_values() {
+    matches_pytorch("gemma4_text");
+}
+
+#[test]
+fn gemma_4_unified_with_heads_of_256_and_512() {
+    matches_pytorch("gemma4_unified");
+}
+
+#[test]
+fn qwen4_with_gated_streams_and_sparse_attention() {
+    matches_pytorch("qwen4");
+}
+
+#[test]
+fn qwen4_moe_with_ngrams_and_a_sigmoid_gate() {
+    matches_pytorch("qwen4_moe");
+}
+
+#[test]
+fn qwen4_exp_with_two_tables_in_shards() {
+    matches_pytorch("qwen4_exp_text");
+}
+
+#[test]
 fn qwen3_vl_with_a_tied_head() {
     matches_pytorch("qwen3_vl");
 }
@@ -235,6 +269,9 @@ fn a_saved_model_has_its_sources_names_types_and_config() {
             "qwen3_5",
             "gemma3",
             "gemma3_text",
+            "gemma4",
+            "gemma4_text",
+            "gemma4_unified",
         ]
         .contains(&name);
         let case = Case::full(name);

@@ -48,6 +48,8 @@ fn good_gpus_pass_every_part() {
         "- mixtral-nf4, exact updates, bf16: errors",
         "- qwen3.5, exact updates, bf16: errors",
         "- gemma3, exact updates, bf16: errors",
+        "- gemma4, exact updates, bf16: errors",
+        "- qwen4, exact updates, bf16: errors",
         "- qwen3, exact updates, fp8: errors",
         "- qwen3-int8, exact updates, int8: errors",
         "- memcheck: no errors\n- racecheck: no errors\n- synccheck: no errors",
@@ -95,7 +97,7 @@ fn training_that_differs_from_the_cpus_or_ends_in_nan_fails() {
         [("--set=train.learning_rate=1e-3", "in the update"), ("nan", ", nan in the update")]
     {
         let report = report(&without_fp8(), &["parity"], ("SABOTAGE", sabotage), 1);
-        assert_in_order(&report, &["- FAILED: mistral, exact updates", failure, "\n7 failed"]);
+        assert_in_order(&report, &["- FAILED: mistral, exact updates", failure, "\n9 failed"]);
     }
 }
 

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 
 use crate::generate::write_tensors;
-use crate::support::{Case, NVME, TOO_SMALL, answers, exits, smallest_budget};
+use crate::support::{Case, answers, exits};
 use crate::{cuda, full, long_rows, parity};
 
 const TILES: usize = 4;
@@ -13,14 +13,14 @@ const TABLES: &str = r#"lora.train_modules=["embed_tokens", "lm_head"]"#;
 
 #[test]
 fn frozen_it_matches_pytorch_tied_or_not() {
-    for name in ["mistral", "granite", "gemma3", "qwen3_5_moe"] {
+    for name in ["mistral", "granite", "gemma3", "qwen3_5_moe", "gemma4", "qwen4"] {
         parity::follows_the_recordings(&Case::new(name).with_head_tiles(TILES));
     }
 }
 
 #[test]
 fn trained_it_matches_pytorch_tied_or_not() {
-    for name in ["mistral", "granite", "gemma3"] {
+    for name in ["mistral", "granite", "gemma3", "gemma4_unified"] {
         full::follows_the_recordings(&full::widened(name).with_head_tiles(TILES));
     }
 }
@@ -43,16 +43,8 @@ fn workers_budgets_the_disk_and_a_resume_change_no_byte() {
         (Case::full("granite"), "train.precision=bf16"),
         (Case::full("mistral"), "train.precision=f16"),
     ] {
-        let case = case.with_head_tiles(TILES);
-        exits(0, &mut case.finetune(&[ROUNDS[0], ROUNDS[1], setting, "output.dir=alone"]));
-        let three = [r#"hardware.devices=["cpu","cpu","cpu"]"#, "output.save_every=5", setting];
-        let within = |vram| [&ROUNDS[..], &NVME, &three, &[vram]].concat();
-        let vram = smallest_budget(&mut case.finetune(&within(TOO_SMALL)));
-        exits(0, &mut case.finetune(&within(&vram)));
-        case.assert_same_run("alone");
-        case.unfinish();
-        assert!(!exits(0, &mut case.resume(&within(&vram))).contains("step 5/8"));
-        case.assert_same_run("alone");
+        case.with_head_tiles(TILES)
+            .assert_streaming_changes_nothing(&[ROUNDS[0], ROUNDS[1], setting]);
     }
 }
 

@@ -39,12 +39,23 @@ fn shapes() -> Vec<Value> {
         "linear_num_value_heads": 2, "linear_key_head_dim": 32, "linear_value_head_dim": 32,
     });
     let gpt_oss = json!({ "num_local_experts": 3, "num_experts_per_tok": 3, "intermediate_size": 128, "rope_parameters": { "rope_type": "default", "rope_theta": 1000.0 } });
+    // Its scores are not scaled, so with a small epsilon random weights would make attention a toss-up.
+    let gemma4 = json!({
+        "rms_norm_eps": 0.1,
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 64,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 512,
+        "enable_moe_block": true, "top_k_experts": 4, "attention_k_eq_v": true,
+    });
+    let qwen4 = json!({ "hc_lowrank": 16, "indexer_head_dim": 64, "ple_layer_ids": [1], "eos_token_id": 0 });
     let families = [
         ("qwen2", vec![]),
         ("gemma3_text", vec![]),
         ("phi3", vec![]),
-        ("qwen3_5_moe_text", vec![experts, hybrid]),
+        ("qwen3_5_moe_text", vec![experts.clone(), hybrid.clone()]),
         ("gpt_oss", vec![gpt_oss]),
+        ("gemma4_text", vec![experts.clone(), gemma4]),
+        ("qwen4_moe_text", vec![experts, hybrid, qwen4]),
     ];
     let shape = |(family, parts): (&str, Vec<Value>)| {
         let mut config = json!({

@@ -13,6 +13,7 @@ mod first_use;
 mod foreign;
 mod format_1;
 mod full;
+mod gemma4;
 mod generate;
 mod gpu_check;
 #[cfg(feature = "bench-hooks")]
@@ -34,6 +35,7 @@ mod parity;
 mod plan;
 mod precisions;
 mod quantized;
+mod qwen4;
 mod ready_made;
 mod refusals;
 mod report;

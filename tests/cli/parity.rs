@@ -129,6 +129,36 @@ fn gemma_3_in_its_wrapper() {
 }
 
 #[test]
+fn gemma_4_with_per_layer_embeddings_and_shared_keys() {
+    matches_pytorch("gemma4");
+}
+
+#[test]
+fn gemma_4_with_experts_and_keys_as_values() {
+    matches_pytorch("gemma4_text");
+}
+
+#[test]
+fn gemma_4_unified_with_heads_of_256_and_512() {
+    matches_pytorch("gemma4_unified");
+}
+
+#[test]
+fn qwen4_with_gated_streams_and_sparse_attention() {
+    matches_pytorch("qwen4");
+}
+
+#[test]
+fn qwen4_moe_with_ngrams_and_a_sigmoid_gate() {
+    matches_pytorch("qwen4_moe");
+}
+
+#[test]
+fn qwen4_exp_with_two_tables_in_shards() {
+    matches_pytorch("qwen4_exp_text");
+}
+
+#[test]
 fn qwen3_vl_with_a_tied_head() {
     matches_pytorch("qwen3_vl");
 }

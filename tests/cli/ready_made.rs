@@ -43,26 +43,35 @@ fn each_fits_its_machine_and_keeps_the_cards_busy() {
         }
         planned += 1;
     }
-    assert!(planned >= 13);
+    assert!(planned >= 16);
 }
 
 #[test]
 fn lora_on_qwen3_5s_large_models_fits_3_gib_of_vram_and_12_of_ram() {
+    assert_lora_fits(["qwen3.5-27b", "qwen3.5-35b-a3b"], 3, 12);
+}
+
+#[test]
+fn lora_on_the_mixtures_of_gemma_4_and_qwen4_fits_4_gib_of_vram_and_16_of_ram() {
+    assert_lora_fits(["gemma-4-26b-a4b-it", "qwen4-35b-a3b"], 4, 16);
+}
+
+fn assert_lora_fits(shapes: [&str; 2], vram_gib: u64, ram_gib: u64) {
     let case = Case::new("mistral");
-    for shape in ["qwen3.5-27b", "qwen3.5-35b-a3b"] {
+    for shape in shapes {
         let recipe = format!(
             r#"
             model.path = "{}/benches/shapes/{shape}"
             data = {{ train = "random", max_length = 2048 }}
             train.steps = 100
-            hardware = {{ vram = "3GiB", ram = "12GiB" }}
+            hardware = {{ vram = "{vram_gib}GiB", ram = "{ram_gib}GiB" }}
             "#,
             env!("CARGO_MANIFEST_DIR")
         );
         case.write("small.toml", &recipe);
         let mut command = case.rpipe(&["plan", "small.toml", "--machine", "1x3060", "--json"]);
         let plan: Value = serde_json::from_str(&answers(&mut command)).unwrap();
-        assert!(plan["vram_bytes"].as_u64().unwrap() <= 3 << 30, "{plan}");
-        assert!(plan["ram_bytes"].as_u64().unwrap() <= 12 << 30, "{plan}");
+        assert!(plan["vram_bytes"].as_u64().unwrap() <= vram_gib << 30, "{plan}");
+        assert!(plan["ram_bytes"].as_u64().unwrap() <= ram_gib << 30, "{plan}");
     }
 }

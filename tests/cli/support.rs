@@ -127,6 +127,43 @@ impl Case {
         assert!(results.iter().any(Result::is_ok));
     }
 
+    /// Expects one worker that holds the model to save what three do, with the least memory and all state
+    /// on disk, straight and after a resume. Gives what those printed.
+    pub fn assert_streaming_changes_nothing(&self, settings: &[&str]) -> String {
+        exits(0, &mut self.finetune(&[settings, &["output.dir=alone"]].concat()));
+        let three = [r#"hardware.devices=["cpu","cpu","cpu"]"#, "output.save_every=5"];
+        let within = |vram| [settings, &NVME, &three, &[vram]].concat();
+        let vram = smallest_budget(&mut self.finetune(&within(TOO_SMALL)));
+        let stderr = exits(0, &mut self.finetune(&within(&vram)));
+        self.assert_same_run("alone");
+        self.unfinish();
+        assert!(!exits(0, &mut self.resume(&within(&vram))).contains("step 5/8"));
+        self.assert_same_run("alone");
+        stderr
+    }
+
+    /// Gives each tensor of a safetensors file to `edit`, which may change, add and remove any.
+    pub fn edit_stored(&self, relative: &str, edit: impl FnOnce(&mut BTreeMap<String, RawTensor>)) {
+        let bytes = self.read(relative);
+        let stored = |(name, view): (String, TensorView)| {
+            (
+                name,
+                RawTensor {
+                    dtype: view.dtype(),
+                    shape: view.shape().into(),
+                    bytes: view.data().into(),
+                },
+            )
+        };
+        let mut all =
+            SafeTensors::deserialize(&bytes).unwrap().tensors().into_iter().map(stored).collect();
+        edit(&mut all);
+        let views = all.iter().map(|(name, it)| {
+            (name, TensorView::new(it.dtype, it.shape.clone(), &it.bytes).unwrap())
+        });
+        self.write(relative, safetensors::serialize(views, None).unwrap());
+    }
+
     /// Expects `run` to have the weights of the run in `expected`, and its metrics but for the times.
     pub fn assert_same_run(&self, expected: &str) {
         let [found, expected] = ["run", expected].map(|run| {
@@ -189,7 +226,15 @@ impl Case {
     }
 }
 
-/// The values of a tensor of any float type.
+/// A tensor as its file has it.
+#[derive(Clone)]
+pub struct RawTensor {
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Vec<u8>,
+}
+
+/// The values of a tensor of any float type, or of a hash's integers.
 pub fn floats(view: &TensorView) -> Vec<f32> {
     let halves = view.data().as_chunks().0.iter().map(|half| u32::from(u16::from_le_bytes(*half)));
     // A finite f16's fields, moved to an f32's places, lack only the difference of the two biases.
@@ -199,6 +244,9 @@ pub fn floats(view: &TensorView) -> Vec<f32> {
         Dtype::F32 => view.data().as_chunks().0.iter().map(|w| f32::from_le_bytes(*w)).collect(),
         Dtype::BF16 => halves.map(|bits| f32::from_bits(bits << 16)).collect(),
         Dtype::F16 => halves.map(f16).collect(),
+        Dtype::I64 => {
+            view.data().as_chunks().0.iter().map(|word| i64::from_le_bytes(*word) as f32).collect()
+        }
         other => panic!("{other} is not a float type"),
     }
 }
@@ -217,7 +265,10 @@ pub fn assert_updates_follow(start: &Tensors, found: &Tensors, expected: &Tensor
             let [found, start, values] =
                 [&found[name].1, &start[name].1, values].map(|all| &all[at..at + each]);
             let error = distance(found, values) / distance(start, values);
-            assert!(error <= limits.update, "the update of {name} from {at} is off by {error}");
+            assert!(
+                found == values || error <= limits.update,
+                "the update of {name} from {at} is off by {error}"
+            );
         }
     }
 }

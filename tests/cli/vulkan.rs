@@ -62,6 +62,9 @@ mod with_a_driver {
         }
         assert_refused(&mut Case::new("qwen3_moe").finetune(&[DEVICE]), "experts", "NVIDIA");
         assert_refused(&mut Case::new("qwen3_5").finetune(&[DEVICE]), "Gated DeltaNet", "NVIDIA");
+        for name in ["gemma4", "qwen4"] {
+            assert_refused(&mut Case::new(name).finetune(&[DEVICE]), "cannot yet", "NVIDIA");
+        }
         assert!(answers(&mut case.rpipe(&["doctor"])).contains("\nvulkan:0 "));
     }
 }

@@ -35,6 +35,12 @@ class Case:
     wrapper: Wrapper | None = None
     # The shapes of more tensors for the files, which transformers does not load, such as `mtp.*`.
     extras: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # What the drawn weights are multiplied by, by the ends of their names.
+    factors: dict[str, float] = field(default_factory=dict)
+    # What is then added to them, likewise.
+    means: dict[str, float] = field(default_factory=dict)
+    # That of the B matrices of the adapter to start from.
+    start_deviation: float = 0.03
 
 
 def in_text_model(*modules: str) -> str:
@@ -106,6 +112,57 @@ MINISTRAL3 = {
         "llama_4_scaling_beta": 0.4,
     },
 }
+# Gemma 4 does not scale its scores, so with Q norms near 1 a rounding can change what it sees.
+Q_NORM = "q_norm.weight"
+GEMMA4_TEXT = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 11,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 3000.0,
+        },
+    },
+}
+SLIDING, FULL = "sliding_attention", "full_attention"
+# Rows are up to eight times the budget. With few heads, blocks would tie at a score of 0.
+QWEN4_TEXT = {
+    "vocab_size": 101,
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    **QWEN3_5_TEXT,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "hc_lowrank": 8,
+    "indexer_n_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 10,
+    "indexer_budget": 8,
+    "indexer_compress_ratio": 4,
+}
+# Many rows have that EOS inside them.
+QWEN4_MIXTURE = {
+    **QWEN4_TEXT,
+    "moe_intermediate_size": 12,
+    "shared_expert_intermediate_size": 16,
+    "num_experts": 4,
+    "num_experts_per_tok": 3,
+    "eos_token_id": 16,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 50,
+    "make_ngram_vocab_size_divisible_by": 6,
+}
+# Qwen4 has no final norm, and would give too flat a softmax for clipping to matter.
+LOUD_HEAD = {"lm_head.weight": 5.0}
+# These keep the n-grams' scores away from zero. There their root is so steep that PyTorch's own
+# gradient norm moves by a percent if the weights move by 1e-7. The keys' mean sets their sign.
+NGRAM_MEANS = {"embed_tokens.weight": 0.7, "ngram_embedding.weight": 0.3}
+STREAMS = ("input_mix_weight_down", "input_mix_weight_up", "block_inject_weight")
 CASES = {
     "llama2": Case(
         {
@@ -533,5 +590,145 @@ CASES = {
             },
             prefixes=OLD_PREFIXES,
         ),
+    ),
+    # As E2B and E4B: two layers reuse the first's keys and values, and one the second's.
+    "gemma4": Case(
+        {
+            **sizes(32, 16, 2, 1, 103),
+            **GEMMA4_TEXT,
+            "num_hidden_layers": 5,
+            "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
+            "num_kv_shared_layers": 3,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 8,
+            "vocab_size_per_layer_input": 103,
+            # With less, its many norms of small outputs magnify bf16's roundings to a fifth.
+            "rms_norm_eps": 0.3,
+        },
+        torch.bfloat16,
+        rank=2,
+        max_grad_norm=1.0,
+        targets=r"model\.language_model\..*(_proj|_projection|_gate)",
+        wrapper=Wrapper(
+            {
+                "model_type": "gemma4",
+                "vision_config": {
+                    **TOWER,
+                    "num_hidden_layers": 1,
+                    "num_attention_heads": 1,
+                    "num_key_value_heads": 1,
+                    "head_dim": 8,
+                    "position_embedding_size": 4,
+                },
+            }
+        ),
+        factors={Q_NORM: 0.2},
+    ),
+    # As 26B-A4B, whose full layers have fewer key heads.
+    "gemma4_text": Case(
+        {
+            "model_type": "gemma4_text",
+            **sizes(32, 24, 2, 2, 103),
+            **GEMMA4_TEXT,
+            "num_hidden_layers": 2,
+            "layer_types": [SLIDING, FULL],
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 12,
+        },
+        torch.bfloat16,
+        rank=2,
+        max_grad_norm=1.0,
+        targets=r".*\.(self_attn\.[qkv]_proj|mlp\.\w+_proj|router\.proj)",
+        parameters=[name.removeprefix("mlp.") for name in EXPERTS],
+        factors={Q_NORM: 0.2},
+    ),
+    # With the class's defaults, and so with heads of 256 and 512.
+    "gemma4_unified": Case(
+        {
+            **sizes(16, 24, 1, 1, 103),
+            "num_hidden_layers": 3,
+            "sliding_window": 9,
+            "attention_k_eq_v": True,
+            "final_logit_softcapping": 30.0,
+            "rms_norm_eps": 0.1,
+        },
+        torch.bfloat16,
+        rank=1,
+        max_grad_norm=1.0,
+        targets=in_text_model("q_proj", "k_proj", "v_proj", "o_proj", *MLP),
+        wrapper=Wrapper(
+            {
+                "model_type": "gemma4_unified",
+                "vision_config": {
+                    "patch_size": 2,
+                    "pooling_kernel_size": 1,
+                    "mm_embed_dim": 8,
+                    "mm_posemb_size": 4,
+                    "output_proj_dims": 8,
+                },
+            }
+        ),
+        factors={Q_NORM: 0.05},
+    ),
+    "qwen4": Case(
+        {
+            **QWEN4_TEXT,
+            "intermediate_size": 24,
+            "num_hidden_layers": 2,
+            "layer_types": ["indexed_attention", "linear_attention"],
+            "hc_count": 2,
+        },
+        torch.bfloat16,
+        rank=2,
+        max_grad_norm=1.0,
+        targets=r"model\.language_model\..*(_proj|_proj_\w+|_weight|_weight_\w+)",
+        wrapper=Wrapper({"model_type": "qwen4", "vision_config": QWEN3_5_TOWER}),
+        factors=LOUD_HEAD,
+        start_deviation=0.1,
+    ),
+    "qwen4_moe": Case(
+        {
+            **QWEN4_MIXTURE,
+            "num_hidden_layers": 2,
+            "layer_types": ["full_attention", "linear_attention"],
+            "ple_layer_ids": [2],
+            "output_gate_type": "sigmoid",
+        },
+        torch.bfloat16,
+        rank=2,
+        max_grad_norm=1.0,
+        targets=in_text_model("q_proj", "v_proj", "out_proj", "key_proj", "value_proj", *STREAMS),
+        parameters=EXPERTS,
+        wrapper=Wrapper({"model_type": "qwen4_moe", "vision_config": QWEN3_5_TOWER}),
+        extras={"mtp.fc_hidden.weight": (2, 3)},
+        means=NGRAM_MEANS | {"key_proj.weight": 0.1},
+        factors=LOUD_HEAD,
+        start_deviation=0.1,
+    ),
+    # With two tables, each in shards.
+    "qwen4_exp_text": Case(
+        {
+            "model_type": "qwen4_exp_text",
+            **QWEN4_MIXTURE,
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "linear_attention", "indexed_attention"],
+            "ple_layer_ids": [1, 2],
+            "ple_embed_dim": 16,
+            "split_ngram_parts": 3,
+            "hc_count": 2,
+            "norm_topk_prob": False,
+        },
+        torch.bfloat16,
+        rank=2,
+        max_grad_norm=1.0,
+        targets=["in_proj_qkv", "k_proj", "o_proj", "value_proj"],
+        means=NGRAM_MEANS | {"key_proj.weight": -0.2},
+        factors=LOUD_HEAD,
+        start_deviation=0.1,
     ),
 }

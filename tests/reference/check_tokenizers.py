@@ -64,8 +64,8 @@ PIECES = [
 ]
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "smollm3", "granite", "olmo2", "olmo3", "phi3"]
 WRAPPERS = ["mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"]
-WRAPPERS += ["gemma3", "qwen3_5", "qwen3_5_moe"]
-FAMILIES += ["granitemoe"]
+WRAPPERS += ["gemma3", "qwen3_5", "qwen3_5_moe", "gemma4", "qwen4", "qwen4_moe", "qwen4_exp"]
+FAMILIES += ["granitemoe", "gemma4_text", "qwen4_text", "qwen4_moe_text", "qwen4_exp_text"]
 FAMILIES += ["ministral3", "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", *WRAPPERS]
 CLASSES = {
     "bytes": [None, "PreTrainedTokenizerFast", "Qwen2Tokenizer", "GPT2Tokenizer", "LlamaTokenizer"],
@@ -164,7 +164,7 @@ def main() -> None:
         cases = itertools.product(FAMILIES, classes, listings(tokenizer).items())
         for family, class_name, (listing, files) in cases:
             # transformers would drop most characters of such a text.
-            if family.startswith(("qwen2", "qwen3_5") if kind == "pieces" else "gemma3"):
+            if family.startswith(("qwen2", "qwen3_5", "qwen4") if kind == "pieces" else "gemma3"):
                 continue
             with tempfile.TemporaryDirectory() as scratch:
                 folder = Path(scratch)

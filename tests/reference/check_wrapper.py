@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 
 TOLERANCE = 1e-5
 TEXT_MODEL = ("model.language_model.", "lm_head.")
-TEXT_TENSORS = ("layers.", "embed_tokens.", "norm.", "lm_head.")
+TEXT_TENSORS = ("layers.", "embed_tokens", "per_layer_", "hyper_connection_", "norm.", "lm_head.")
 
 
 def finetune(binary: Path, recipe: Path, run: str, *settings: str) -> float:

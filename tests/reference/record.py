@@ -63,7 +63,8 @@ def auto_class(config: Any) -> Any:
 def as_stored(wrapper: Wrapper, model: Any) -> dict[str, torch.Tensor]:
     """A wrapper's tensors as its files are to have them. A tied head is left out."""
     stored = {}
-    for name, weight in model.named_parameters():
+    factors = {name: it for name, it in model.named_buffers() if name in model.state_dict()}
+    for name, weight in (dict(model.named_parameters()) | factors).items():
         tensor = weight.data.mT if name.endswith(wrapper.transposed) else weight.data
         prefix = next((prefix for prefix in wrapper.prefixes if name.startswith(prefix)), "")
         stored_name = wrapper.prefixes.get(prefix, "") + name.removeprefix(prefix)
@@ -72,11 +73,8 @@ def as_stored(wrapper: Wrapper, model: Any) -> dict[str, torch.Tensor]:
 
 
 def write_model(case: Case, folder: Path) -> None:
-    keys = case.config | {
-        "max_position_embeddings": 256,
-        "bos_token_id": None,
-        "eos_token_id": None,
-    }
+    keys = {"max_position_embeddings": 256, "bos_token_id": None, "eos_token_id": None}
+    keys = keys | case.config
     if case.wrapper:
         keys = case.wrapper.config | {"text_config": keys}
     config = transformers.AutoConfig.for_model(**copy.deepcopy(keys))
@@ -85,6 +83,8 @@ def write_model(case: Case, folder: Path) -> None:
         if "norm" in name:
             is_centred = name.endswith("weight") and not weight.data.any()
             weight.data.uniform_(0.5, 1.5).sub_(float(is_centred))
+        elif name.endswith("scale"):
+            weight.data.uniform_(0.5, 1.5)
         elif name.endswith("A_log"):
             # So that the state lasts for a chunk, or at least for a few tokens.
             weight.data.uniform_(-4.5, -1.5)
@@ -95,6 +95,11 @@ def write_model(case: Case, folder: Path) -> None:
         if name.endswith("router.bias"):
             # No token ever chooses this expert.
             weight.data[3:4] = -30.0
+        weight.data.mul_(next((it for end, it in case.factors.items() if name.endswith(end)), 1))
+        weight.data.add_(next((it for end, it in case.means.items() if name.endswith(end)), 0))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
     model.to(case.dtype).save_pretrained(folder, max_shard_size=case.shard_size)
     (folder / "generation_config.json").unlink()
     if case.wrapper or case.extras:
@@ -125,7 +130,7 @@ def write_start(case: Case, folder: Path) -> None:
     model = peft.get_peft_model(load_model(folder / "model"), lora)
     for name, weight in model.named_parameters():
         if "lora_B" in name:
-            weight.data.normal_(0.0, 0.03)
+            weight.data.normal_(0.0, case.start_deviation)
     model.peft_config["default"].base_model_name_or_path = "model"
     model.save_pretrained(folder / "start", save_embedding_layers=False)
     (folder / "start/README.md").unlink()
@@ -225,6 +230,8 @@ def as_saved(case: Case, model: Any) -> dict[str, torch.Tensor]:
 
 def record_full(case: Case, folder: Path, rows: list[dict[str, list[int]]], mode: str) -> None:
     model = load_model(folder / "model")
+    for name, weight in model.named_parameters():
+        weight.requires_grad_("ngram_embedding" not in name)
     start = as_saved(case, model)
     assert (
         any(name.endswith("lm_head.weight") for name in start) != model.config.tie_word_embeddings
@@ -233,9 +240,8 @@ def record_full(case: Case, folder: Path, rows: list[dict[str, list[int]]], mode
     assert min(step["grad_norm"] for step in steps) > FULL_MODES[mode][1], "clipping must bite"
     write_lines(folder / f"full/{mode}.jsonl", steps)
     updates = {name: weight - start[name] for name, weight in as_saved(case, model).items()}
-    if case.wrapper:
-        # Text gives the vision tower no gradient. The tests expect it to be unchanged.
-        updates = {name: update for name, update in updates.items() if update.any()}
+    # The tests expect all else to be unchanged, such as a vision tower or an indexer.
+    updates = {name: update for name, update in updates.items() if update.any()}
     # f16 halves the files, and takes a small part of the 1% that the tests allow.
     assert all((u.half() - u).norm() < 5e-4 * u.norm() for u in updates.values())
     save_file({name: u.half() for name, u in updates.items()}, folder / f"full/{mode}.safetensors")

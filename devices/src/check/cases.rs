@@ -6,7 +6,7 @@ use crate::{
     AttentionOperands, DType, LoraBackward, Matrix, Op, Operand, Precision, Rotation, Sums, Write,
 };
 
-pub(super) const HEAD_DIMS: [usize; 3] = [64, 128, 256];
+pub(super) const HEAD_DIMS: [usize; 4] = [64, 128, 256, 512];
 
 /// Tensor cores take the softmax weights and their gradients in bf16, where the CPU keeps f32.
 const BF16_ATTENTION_LIMIT: f32 = 0.06;
@@ -94,13 +94,18 @@ pub(super) fn all(precision: Precision) -> Vec<Case> {
         case!(RowLayout::Padded, overflowing_matmul(Sums::F16));
         case!(RowLayout::Padded, overflowing_matmul(Sums::F32));
     }
-    // The widest heads have kernels of their own, whose steps are shorter.
-    let [narrow, wide, widest] = HEAD_DIMS;
+    // The two widest heads have kernels of their own, whose steps are shorter.
+    let [narrow, wide, widest @ ..] = HEAD_DIMS;
     let packed = PackedRows { lengths: &[1, 78, 5], window: None, heads: 2, kv_heads: 1 };
     let windowed = PackedRows { lengths: &[70, 3], window: Some(21), heads: 1, kv_heads: 1 };
-    for (rows, past) in [(packed, 0), (windowed, 40)] {
-        case!(RowLayout::Padded, attention(rows, widest, past));
-        add(RowLayout::Padded, Box::new(move |scene| attention_backward(scene, rows, widest)));
+    for head_dim in widest {
+        for (rows, past) in [(packed, 0), (windowed, 40)] {
+            case!(RowLayout::Padded, attention(rows, head_dim, past));
+            add(
+                RowLayout::Padded,
+                Box::new(move |scene| attention_backward(scene, rows, head_dim)),
+            );
+        }
     }
     for head_dim in [narrow, wide] {
         let packed = PackedRows { lengths: &[1, 63, 150, 5], window: None, heads: 2, kv_heads: 1 };
@@ -124,7 +129,7 @@ pub(super) fn all(precision: Precision) -> Vec<Case> {
         }
     }
     // Heads that a card pads, with query heads that it splits and with none.
-    for (head_dim, kv_heads) in [(96, 1), (48, 2), (144, 2)] {
+    for (head_dim, kv_heads) in [(96, 1), (48, 2), (144, 2), (272, 1)] {
         let rows = PackedRows { lengths: &[70, 3], window: None, heads: 2, kv_heads };
         case!(RowLayout::Dense, attention(rows, head_dim, 0));
         add(RowLayout::Dense, Box::new(move |scene| attention_backward(scene, rows, head_dim)));
@@ -382,16 +387,16 @@ pub(super) fn scored(scene: &mut Scene, vocabulary: usize) -> Scored {
 
 fn cross_entropy(scene: &mut Scene, vocabulary: usize) -> Op {
     let Scored { logits, labels, weights, losses } = scored(scene, vocabulary);
-    Op::CrossEntropy { logits, labels, weights, losses, scale: 0.3 }
+    Op::CrossEntropy { logits, labels, weights, losses, scale: 0.3, cap: None }
 }
 
 /// Examples laid end to end, and the heads that attend to them.
 #[derive(Clone, Copy)]
-struct PackedRows {
-    lengths: &'static [usize],
-    window: Option<usize>,
-    heads: usize,
-    kv_heads: usize,
+pub(super) struct PackedRows {
+    pub lengths: &'static [usize],
+    pub window: Option<usize>,
+    pub heads: usize,
+    pub kv_heads: usize,
 }
 
 /// Those of examples of these `lengths`, without the first `past` tokens.
@@ -405,7 +410,7 @@ pub(super) fn bounds(scene: &mut Scene, lengths: &[usize], past: usize) -> Matri
 }
 
 /// The first `past` tokens have no queries.
-fn attention_operands(
+pub(super) fn attention_operands(
     scene: &mut Scene,
     rows: PackedRows,
     head_dim: usize,
@@ -425,6 +430,7 @@ fn attention_operands(
         head_dim,
         scale: 0.9 * AttentionOperands::usual_scale(head_dim),
         window: rows.window,
+        chosen: None,
     }
 }
 
@@ -439,6 +445,10 @@ pub(super) fn attention_output(scene: &mut Scene, matrix: Matrix) -> Matrix {
 
 fn attention(scene: &mut Scene, rows: PackedRows, head_dim: usize, past: usize) -> Op {
     let forward = attention_operands(scene, rows, head_dim, past);
+    attention_of(scene, forward)
+}
+
+pub(super) fn attention_of(scene: &mut Scene, forward: AttentionOperands) -> Op {
     attention_output(scene, forward.out);
     scene.output(forward.lse);
     Op::Attention(forward)
@@ -446,6 +456,10 @@ fn attention(scene: &mut Scene, rows: PackedRows, head_dim: usize, past: usize) 
 
 fn attention_backward(scene: &mut Scene, rows: PackedRows, head_dim: usize) -> Vec<Op> {
     let forward = attention_operands(scene, rows, head_dim, 0);
+    attention_backward_of(scene, forward)
+}
+
+pub(super) fn attention_backward_of(scene: &mut Scene, forward: AttentionOperands) -> Vec<Op> {
     let AttentionOperands { out, lse, q, k, v, .. } = forward;
     let delta = scene.blank(lse.rows, lse.cols, DType::F32);
     for matrix in [out, lse, delta] {

@@ -40,10 +40,18 @@ pub(super) fn all() -> Vec<Case> {
     for (layout, lengths, cols) in
         [(RowLayout::Padded, &[5, 1, 2, 520][..], 16), (RowLayout::Skewed, &[7, 3], 11)]
     {
-        for past in [0, 3] {
-            add(layout, Box::new(move |scene| vec![convolution(scene, lengths, cols, past)]));
+        for (past, dilation) in [(0, 1), (3, 1), (0, 3)] {
+            add(
+                layout,
+                Box::new(move |scene| vec![convolution(scene, lengths, cols, past, dilation)]),
+            );
         }
-        add(layout, Box::new(move |scene| vec![convolution_backward(scene, lengths, cols)]));
+        for dilation in [1, 3] {
+            add(
+                layout,
+                Box::new(move |scene| vec![convolution_backward(scene, lengths, cols, dilation)]),
+            );
+        }
         add(layout, Box::new(move |scene| vec![copy_heads(scene, cols, cols, 2 * cols)]));
         add(layout, Box::new(move |scene| vec![copy_heads(scene, cols, 2 * cols, cols)]));
     }
@@ -125,21 +133,27 @@ fn taps(scene: &mut Scene, channels: usize) -> Matrix {
     scene.random(channels, CONV_TAPS, 1.5)
 }
 
-fn convolution(scene: &mut Scene, lengths: &[usize], cols: usize, past: usize) -> Op {
+fn convolution(
+    scene: &mut Scene,
+    lengths: &[usize],
+    cols: usize,
+    past: usize,
+    dilation: usize,
+) -> Op {
     let bounds = bounds(scene, lengths, past);
     let x = scene.random(past + bounds.rows, cols, 2.0);
     let out = destination(scene, bounds.rows, cols, Write::Set);
-    Op::CausalConv { out, x, weight: taps(scene, cols), bounds }
+    Op::CausalConv { out, x, weight: taps(scene, cols), bounds, dilation }
 }
 
-fn convolution_backward(scene: &mut Scene, lengths: &[usize], cols: usize) -> Op {
+fn convolution_backward(scene: &mut Scene, lengths: &[usize], cols: usize, dilation: usize) -> Op {
     let bounds = bounds(scene, lengths, 0);
     let x = destination(scene, bounds.rows, cols, Write::Add);
     let dy = scene.random(bounds.rows, cols, 1.0);
     let weight = taps(scene, cols);
     let d_weight = scene.table((cols, CONV_TAPS), DType::F32, |row, col| (row + col) as f32 / 8.0);
     let d_weight = Some(attention_output(scene, d_weight));
-    Op::CausalConvBackward { x, dy: scene.scratch(dy), weight, bounds, d_weight }
+    Op::CausalConvBackward { x, dy: scene.scratch(dy), weight, bounds, dilation, d_weight }
 }
 
 fn copy_heads(scene: &mut Scene, head_dim: usize, out_step: usize, x_step: usize) -> Op {

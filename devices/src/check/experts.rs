@@ -5,11 +5,15 @@ use super::grouped::{IDLE_SECOND, groups};
 use super::scene::{Case, RowLayout, Scene};
 use crate::fp8::RUN;
 use crate::{
-    Clamp, DType, ExpertGlu, Matrix, NO_INDEX, Op, Packing, SortChoices, Stack, TopK, Write, random,
+    Clamp, DType, ExpertActivation, ExpertGlu, Matrix, NO_INDEX, Op, Packing, SortChoices, Stack,
+    TopK, Write, random,
 };
 
 const CLAMP: Clamp = Clamp { limit: 3.0, slope: 1.7 };
 const HEADS: usize = 3;
+
+const ACTIVATIONS: [ExpertActivation; 3] =
+    [ExpertActivation::Silu, ExpertActivation::GeluTanh, ExpertActivation::Clamped(CLAMP)];
 
 pub(super) fn all() -> Vec<Case> {
     let makers: [fn(&mut Scene, usize, usize) -> Op; 6] =
@@ -24,13 +28,13 @@ pub(super) fn all() -> Vec<Case> {
                 vec![make(scene, rows, cols)]
             }));
         }
-        for (make, clamp) in [expert_glu, expert_glu_backward]
+        for (make, activation) in [expert_glu, expert_glu_backward]
             .into_iter()
-            .flat_map(|it| [(it, None), (it, Some(CLAMP))])
+            .flat_map(|it| ACTIVATIONS.map(|activation| (it, activation)))
         {
             cases.push(Box::new(move |scene| {
                 scene.layout = layout;
-                vec![make(scene, rows, cols, clamp)]
+                vec![make(scene, rows, cols, activation)]
             }));
         }
         for (make, is_normalized) in
@@ -78,27 +82,32 @@ fn route_backward(scene: &mut Scene, rows: usize, cols: usize, choice: TopK) -> 
 }
 
 /// The weights of three experts, and `rows` different pairs, of which the second is none.
-fn glu(scene: &mut Scene, rows: usize, cols: usize, clamp: Option<Clamp>) -> ExpertGlu {
+fn glu(scene: &mut Scene, rows: usize, cols: usize, activation: ExpertActivation) -> ExpertGlu {
     let pair = |row: usize, col: usize| match row {
         1 => NO_INDEX as f32,
         _ => [(rows - row) / 2, row % 3][col] as f32,
     };
     ExpertGlu {
         gate_up: scene.random(rows, 2 * cols, 5.0),
-        clamp,
+        activation,
         scale: 0.6,
         weights: scene.random(rows, 3, 1.0),
         pairs: scene.table((rows, 2), DType::U32, pair),
     }
 }
 
-fn expert_glu(scene: &mut Scene, rows: usize, cols: usize, clamp: Option<Clamp>) -> Op {
-    let glu = glu(scene, rows, cols, clamp);
+fn expert_glu(scene: &mut Scene, rows: usize, cols: usize, activation: ExpertActivation) -> Op {
+    let glu = glu(scene, rows, cols, activation);
     Op::ExpertGlu { out: destination(scene, rows, cols, Write::Add), glu }
 }
 
-fn expert_glu_backward(scene: &mut Scene, rows: usize, cols: usize, clamp: Option<Clamp>) -> Op {
-    let glu = glu(scene, rows, cols, clamp);
+fn expert_glu_backward(
+    scene: &mut Scene,
+    rows: usize,
+    cols: usize,
+    activation: ExpertActivation,
+) -> Op {
+    let glu = glu(scene, rows, cols, activation);
     scene.output(glu.gate_up);
     let dy = scene.random(rows, cols, 1.0);
     Op::ExpertGluBackward { glu, dy, d_weights: destination(scene, rows, 3, Write::Add) }

@@ -3,6 +3,7 @@
 //! Both allocate on the device, which keeps that memory until it is dropped.
 
 mod cases;
+mod column_groups;
 mod delta_net;
 mod experts;
 mod fp8;
@@ -13,6 +14,7 @@ mod link;
 mod outcome;
 mod scene;
 mod scope;
+mod sparse;
 mod verdict;
 
 pub use link::{LinkSpeeds, link_speeds, link_speeds_together};
@@ -90,8 +92,14 @@ fn cases_for(device: &dyn Device, precision: Precision) -> Result<Vec<Case>> {
     if device.supports(&Needs { delta_heads, has_attention_gate: true, ..dense }).is_ok() {
         all.extend(delta_net::all());
     }
-    if device.supports(&Needs { has_head_tiles: true, ..dense }).is_ok() {
+    if device.supports(&Needs { has_head_tiles: true, has_logit_cap: true, ..dense }).is_ok() {
         all.extend(head_tiles::all());
+    }
+    if device.supports(&Needs { has_streams: true, has_stored_scales: true, ..dense }).is_ok() {
+        all.extend(column_groups::all());
+    }
+    if device.supports(&Needs { has_sparse_attention: true, ..dense }).is_ok() {
+        all.extend(sparse::all());
     }
     if precision == Precision::Fp8 {
         all.extend(fp8::all());

@@ -1,7 +1,7 @@
 //! Which operations a check covers.
 
 use super::cases::HEAD_DIMS;
-use crate::{GateActivation, Needs, Op, Precision};
+use crate::{AttentionOperands, ExpertActivation, GateActivation, GroupOp, Needs, Op, Precision};
 
 /// The operations to check.
 #[derive(Clone, Copy, Debug)]
@@ -38,11 +38,21 @@ impl Scope {
         let next =
             HEAD_DIMS.into_iter().find(|&size| size >= job.head_dim.max(128)).unwrap_or(usize::MAX);
         let suits = |head_dim| {
-            head_dim == job.head_dim || !HEAD_DIMS.contains(&job.head_dim) && head_dim <= next
+            // Beside the widest heads, a model has narrower ones.
+            let takes_others = job.head_dim > 256 || !HEAD_DIMS.contains(&job.head_dim);
+            head_dim == job.head_dim || takes_others && head_dim <= next
+        };
+        let attends = |forward: &AttentionOperands| match forward.chosen {
+            Some(_) => job.has_sparse_attention,
+            None => suits(forward.head_dim),
         };
         match op {
-            Op::Attention(forward) => suits(forward.head_dim),
-            Op::AttentionBackward { forward, .. } => job.has_backward && suits(forward.head_dim),
+            Op::Attention(forward) => attends(forward),
+            Op::AttentionBackward { forward, .. } => job.has_backward && attends(forward),
+            Op::ChooseBlocks(_) => job.has_sparse_attention,
+            Op::Groups(GroupOp::Multiply { .. }) => job.has_streams || job.has_stored_scales,
+            Op::Groups(_) | Op::Curve { .. } | Op::CurveBackward { .. } => job.has_streams,
+            Op::CrossEntropy { cap: Some(_), .. } => job.has_backward && job.has_logit_cap,
             Op::RmsNormBackward { .. } | Op::CrossEntropy { .. } | Op::Scatter { .. } => {
                 job.has_backward
             }
@@ -67,7 +77,9 @@ impl Scope {
             }
             Op::AddBias { .. } => job.has_biases,
             Op::SumRows { .. } => {
-                job.has_backward && job.is_full && (job.has_biases || job.delta_heads.is_some())
+                job.has_backward
+                    && job.is_full
+                    && (job.has_biases || job.delta_heads.is_some() || job.has_stored_scales)
             }
             Op::Sink { .. } => job.has_sinks,
             Op::SinkBackward { .. } => job.has_backward && job.is_full && job.has_sinks,
@@ -80,14 +92,20 @@ impl Scope {
             Op::GroupedSumRows { .. } => {
                 job.has_backward && job.is_full && job.has_experts && job.has_biases
             }
-            Op::ExpertGlu { glu, .. } => job.has_experts && glu.clamp.is_some() == job.has_clamp,
+            Op::ExpertGlu { glu, .. } => has_experts_of(&job, glu.activation),
             Op::ExpertGluBackward { glu, .. } => {
-                job.has_backward && job.has_experts && glu.clamp.is_some() == job.has_clamp
+                job.has_backward && has_experts_of(&job, glu.activation)
             }
             Op::Int8Columns { .. } => job.has_backward && job.is_full,
             _ => true,
         }
     }
+}
+
+fn has_experts_of(job: &Needs, activation: ExpertActivation) -> bool {
+    job.has_experts
+        && activation.clamp().is_some() == job.has_clamp
+        && activates(job, activation.of_gate())
 }
 
 fn activates(job: &Needs, activation: GateActivation) -> bool {

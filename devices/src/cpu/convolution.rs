@@ -14,9 +14,11 @@ const STRIP: usize = 256;
 
 /// A convolution's weights, and the examples that it runs over.
 pub(super) struct Convolution<'a> {
-    /// Every channel's weight of the token that is so much earlier.
+    /// Every channel's weight of the token that is so many taps earlier.
     by_lag: [Vec<f32>; CONV_TAPS],
     bounds: MatrixView<'a>,
+    /// The tokens from one tap to the next.
+    dilation: usize,
 }
 
 #[inline(always)]
@@ -27,18 +29,18 @@ fn add_products(sums: &mut [f32], a: &[f32], b: &[f32]) {
 }
 
 impl<'a> Convolution<'a> {
-    pub fn new(weight: MatrixView, bounds: MatrixView<'a>) -> Self {
+    pub fn new(weight: MatrixView, bounds: MatrixView<'a>, dilation: usize) -> Self {
         let mut all = vec![0.0; weight.rows * CONV_TAPS];
         weight.flat().load(0, 0, &mut all);
         let of_lag =
             |lag| all.iter().skip(CONV_TAPS - 1 - lag).step_by(CONV_TAPS).copied().collect();
-        Self { by_lag: std::array::from_fn(of_lag), bounds }
+        Self { by_lag: std::array::from_fn(of_lag), bounds, dilation }
     }
 
     /// How many tokens the one in `row` sees, itself included, where `past` come before the first row.
     #[inline(always)]
     fn reach(&self, row: usize, past: usize) -> usize {
-        CONV_TAPS.min(past + row + 1 - self.bounds.index(row, 0))
+        CONV_TAPS.min((past + row - self.bounds.index(row, 0)) / self.dilation + 1)
     }
 
     /// Before the SiLU.
@@ -47,7 +49,11 @@ impl<'a> Convolution<'a> {
         let past = x.rows - self.bounds.rows;
         sums.fill(0.0);
         for lag in (0..self.reach(row, past)).rev() {
-            add_products(sums, x.read(past + row - lag, 0, spare), &self.by_lag[lag]);
+            add_products(
+                sums,
+                x.read(past + row - lag * self.dilation, 0, spare),
+                &self.by_lag[lag],
+            );
         }
     }
 
@@ -71,7 +77,8 @@ impl<'a> Convolution<'a> {
         }
         rows!(x, |row, [sums, spare]| {
             sums.fill(0.0);
-            for (token, weights) in (row..self.bounds.index(row, 1)).zip(&self.by_lag) {
+            let seeing = (row..self.bounds.index(row, 1)).step_by(self.dilation);
+            for (token, weights) in seeing.zip(&self.by_lag) {
                 add_products(sums, dy.read(token, 0, spare), weights);
             }
             x.store(row, 0, sums, Write::Set);
@@ -88,7 +95,8 @@ impl<'a> Convolution<'a> {
                         for row in 0..x.rows {
                             let dys = dy.read(row, channels.start, spare_dy);
                             for (lag, sums) in by_lag[..self.reach(row, 0)].iter_mut().enumerate() {
-                                add_products(sums, dys, x.read(row - lag, channels.start, spare_x));
+                                let token = row - lag * self.dilation;
+                                add_products(sums, dys, x.read(token, channels.start, spare_x));
                             }
                         }
                     },

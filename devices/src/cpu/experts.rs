@@ -5,11 +5,14 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::columns;
-use super::gates::{Activate, Silu};
+use super::gates::{Activate, GeluTanh, Silu};
 use super::matmul::{Factor, MatMul, NativeBf16};
 use super::rowwise::{rows, sigmoid};
 use super::view::MatrixView;
-use crate::{Clamp, ExpertGlu, GroupedMatMul, NO_INDEX, RowGroups, SortChoices, Stack, Write};
+use crate::{
+    Clamp, ExpertActivation, ExpertGlu, GroupedMatMul, NO_INDEX, RowGroups, SortChoices, Stack,
+    Write,
+};
 
 /// A group that has rows.
 pub(super) struct GroupRows {
@@ -128,11 +131,11 @@ struct Gated {
 
 impl Gated {
     #[inline(always)]
-    fn swiglu(gate: f32, up: f32) -> Self {
-        let open = Silu::open(gate);
+    fn plain<A: Activate>(gate: f32, up: f32) -> Self {
+        let open = A::open(gate);
         Self {
             value: gate * open * up,
-            d_gate: up * open * Silu::growth(gate, open),
+            d_gate: up * open * A::growth(gate, open),
             d_up: gate * open,
         }
     }
@@ -155,20 +158,31 @@ impl Gated {
 fn each_gate(
     gate_up: &mut [f32],
     others: &mut [f32],
-    clamp: Option<Clamp>,
+    activation: ExpertActivation,
     visit: impl Fn(&mut f32, &mut f32, Gated, &mut f32),
 ) {
-    if let Some(clamp) = clamp {
-        for ([gate, up], other) in gate_up.as_chunks_mut().0.iter_mut().zip(others) {
-            let gated = Gated::clamped(*gate, *up, clamp);
-            visit(gate, up, gated, other);
+    match activation {
+        ExpertActivation::Silu => each_of_halves::<Silu>(gate_up, others, visit),
+        ExpertActivation::GeluTanh => each_of_halves::<GeluTanh>(gate_up, others, visit),
+        ExpertActivation::Clamped(clamp) => {
+            for ([gate, up], other) in gate_up.as_chunks_mut().0.iter_mut().zip(others) {
+                let gated = Gated::clamped(*gate, *up, clamp);
+                visit(gate, up, gated, other);
+            }
         }
-    } else {
-        let (gates, ups) = gate_up.split_at_mut(others.len());
-        for ((gate, up), other) in gates.iter_mut().zip(ups).zip(others) {
-            let gated = Gated::swiglu(*gate, *up);
-            visit(gate, up, gated, other);
-        }
+    }
+}
+
+#[inline(always)]
+fn each_of_halves<A: Activate>(
+    gate_up: &mut [f32],
+    others: &mut [f32],
+    visit: impl Fn(&mut f32, &mut f32, Gated, &mut f32),
+) {
+    let (gates, ups) = gate_up.split_at_mut(others.len());
+    for ((gate, up), other) in gates.iter_mut().zip(ups).zip(others) {
+        let gated = Gated::plain::<A>(*gate, *up);
+        visit(gate, up, gated, other);
     }
 }
 
@@ -182,7 +196,7 @@ pub(super) fn glu(out: MatrixView, glu: ExpertGlu) {
         each_gate(
             inputs,
             values,
-            glu.clamp,
+            glu.activation,
             #[inline(always)]
             |_, _, gated, value| *value = gated.value * weight,
         );
@@ -202,7 +216,7 @@ pub(super) fn glu_backward(glu: ExpertGlu, dy: MatrixView, d_weights: MatrixView
         each_gate(
             inputs,
             terms,
-            glu.clamp,
+            glu.activation,
             #[inline(always)]
             |gate, up, gated, dy| {
                 *gate = *dy * weight * gated.d_gate;

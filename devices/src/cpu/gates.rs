@@ -3,7 +3,7 @@
 use super::rowwise::{rows, sigmoid};
 use super::simd;
 use super::view::MatrixView;
-use crate::{GateActivation, Write};
+use crate::{GateActivation, GateCurve, GateFunction, Write};
 
 /// A [`GateActivation`] as a type, so that each has loops of its own.
 pub(super) trait Activate {
@@ -32,7 +32,7 @@ pub(super) trait Activate {
 }
 
 pub(super) struct Silu;
-struct GeluTanh;
+pub(super) struct GeluTanh;
 struct Sigmoid;
 
 impl Activate for Silu {
@@ -121,6 +121,62 @@ fn glu_backward_with<A: Activate>(gate: MatrixView, up: MatrixView, dy: MatrixVi
         }
         gate.save(row, gates);
         up.save(row, ups);
+    });
+}
+
+/// [`GateFunction::SigmoidOfRoot`].
+struct SigmoidOfRoot;
+
+impl Activate for SigmoidOfRoot {
+    #[inline(always)]
+    fn open(x: f32) -> f32 {
+        let root = x.abs().max(GateFunction::LEAST_UNDER_ROOT).sqrt();
+        sigmoid(if x.abs() > 0.0 { root.copysign(x) } else { x })
+    }
+
+    #[inline(always)]
+    fn growth(x: f32, open: f32) -> f32 {
+        let is_flat = x.abs() < GateFunction::LEAST_UNDER_ROOT;
+        if is_flat { 0.0 } else { (1.0 - open) * 0.5 / x.abs().sqrt() }
+    }
+
+    #[inline(always)]
+    fn passed(_: f32) -> f32 {
+        1.0
+    }
+}
+
+pub(super) fn curve(out: MatrixView, x: MatrixView, curve: GateCurve) {
+    match curve.function {
+        GateFunction::Silu => curve_with::<Silu>(out, x, curve),
+        GateFunction::Sigmoid => curve_with::<Sigmoid>(out, x, curve),
+        GateFunction::SigmoidOfRoot => curve_with::<SigmoidOfRoot>(out, x, curve),
+    }
+}
+
+pub(super) fn curve_backward(x: MatrixView, dy: MatrixView, curve: GateCurve) {
+    match curve.function {
+        GateFunction::Silu => curve_backward_with::<Silu>(x, dy, curve),
+        GateFunction::Sigmoid => curve_backward_with::<Sigmoid>(x, dy, curve),
+        GateFunction::SigmoidOfRoot => curve_backward_with::<SigmoidOfRoot>(x, dy, curve),
+    }
+}
+
+fn curve_with<A: Activate>(out: MatrixView, x: MatrixView, curve: GateCurve) {
+    rows!(out, |row, [values]| {
+        x.load(row, 0, values);
+        values.iter_mut().for_each(|value| *value = curve.outer * A::value(curve.inner * *value));
+        out.store(row, 0, values, Write::Set);
+    });
+}
+
+fn curve_backward_with<A: Activate>(x: MatrixView, dy: MatrixView, curve: GateCurve) {
+    rows!(x, |row, [values, spare]| {
+        let values = x.edit(row, values);
+        for (value, dy) in values.iter_mut().zip(dy.read(row, 0, spare)) {
+            *value = dy * curve.outer * curve.inner * A::slope(curve.inner * *value);
+        }
+        x.save(row, values);
     });
 }
 

@@ -4,6 +4,7 @@
 //! fixed by the shapes, so the thread count changes no result.
 
 mod attention;
+mod column_groups;
 mod columns;
 mod convolution;
 mod delta_rule;

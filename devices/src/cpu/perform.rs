@@ -7,7 +7,8 @@ use super::link::Link;
 use super::matmul::{Deferred, MatMul, NativeBf16};
 use super::view::MatrixView;
 use super::{
-    attention, columns, delta_rule, experts, gates, int8, quantize, routing, rowwise, softmax_tiles,
+    attention, column_groups, columns, delta_rule, experts, gates, int8, quantize, routing,
+    rowwise, softmax_tiles,
 };
 use crate::threaded::Performer;
 use crate::{HostMemory, MemoryOwner, Op, Region, Result, StreamRole};
@@ -83,10 +84,23 @@ fn run(op: Op, kernels: MatmulKernels, deferred: &mut Deferred) {
         }
         Op::Int8Weights(operands) => int8::weights(operands),
         Op::Int8MatMul(operands) => int8::matmul(kernels.int8, operands),
-        Op::Attention(forward) => attention::forward(native, forward),
+        Op::Attention(forward) => match forward.chosen {
+            Some(chosen) => attention::sparse::forward(forward, chosen.into()),
+            None => attention::forward(native, forward),
+        },
         Op::AttentionBackward { forward, d_out, dq, dk, dv, delta: _ } => {
-            attention::backward(native, forward, d_out.into(), dq.into(), dk.into(), dv.into());
+            let [d_out, dq, dk, dv] = [d_out, dq, dk, dv].map(Into::into);
+            match forward.chosen {
+                Some(chosen) => {
+                    attention::sparse::backward(forward, chosen.into(), d_out, dq, dk, dv)
+                }
+                None => attention::backward(native, forward, d_out, dq, dk, dv),
+            }
         }
+        Op::ChooseBlocks(choice) => attention::choice::choose_blocks(choice),
+        Op::Groups(op) => column_groups::run(op),
+        Op::Curve { out, x, curve } => gates::curve(out.into(), x.into(), curve),
+        Op::CurveBackward { x, dy, curve } => gates::curve_backward(x.into(), dy.into(), curve),
         Op::Zero { out } => rowwise::zero(out.into()),
         Op::Copy { out, x } => rowwise::copy(out.into(), x.into()),
         Op::Narrow { out, x } => rowwise::narrow(out.into(), x.into()),
@@ -109,11 +123,11 @@ fn run(op: Op, kernels: MatmulKernels, deferred: &mut Deferred) {
         Op::Scale { out, x, factor, write } => rowwise::scale(out.into(), x.into(), factor, write),
         Op::DeltaRule(forward) => delta_rule::forward(&forward),
         Op::DeltaRuleBackward { forward, gradients } => delta_rule::backward(&forward, &gradients),
-        Op::CausalConv { out, x, weight, bounds } => {
-            Convolution::new(weight.into(), bounds.into()).forward(out.into(), x.into());
+        Op::CausalConv { out, x, weight, bounds, dilation } => {
+            Convolution::new(weight.into(), bounds.into(), dilation).forward(out.into(), x.into());
         }
-        Op::CausalConvBackward { x, dy, weight, bounds, d_weight } => {
-            let convolution = Convolution::new(weight.into(), bounds.into());
+        Op::CausalConvBackward { x, dy, weight, bounds, dilation, d_weight } => {
+            let convolution = Convolution::new(weight.into(), bounds.into(), dilation);
             convolution.backward(x.into(), dy.into(), d_weight.map(Into::into));
         }
         Op::CopyHeads { out, x, head_dim, out_step, x_step } => {
@@ -169,13 +183,14 @@ fn run(op: Op, kernels: MatmulKernels, deferred: &mut Deferred) {
         }
         Op::Gather { out, x, rows } => rowwise::gather(out.into(), x.into(), rows.into()),
         Op::Scatter { out, x, rows } => rowwise::scatter(out.into(), x.into(), rows.into()),
-        Op::CrossEntropy { logits, labels, weights, losses, scale } => {
+        Op::CrossEntropy { logits, labels, weights, losses, scale, cap } => {
             rowwise::cross_entropy(
                 logits.into(),
                 labels.into(),
                 weights.into(),
                 losses.into(),
                 scale,
+                cap,
             );
         }
         Op::Dropout { out, x, probability, key, first_row, write } => {

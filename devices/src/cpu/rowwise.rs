@@ -187,15 +187,37 @@ pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + simd::exp(-x))
 }
 
+/// Replaces each logit with `cap · tanh(logit / cap)`, and puts the derivative of that in `slopes`.
+#[inline(always)]
+pub(super) fn soft_cap(logits: &mut [f32], cap: Option<f32>, slopes: &mut [f32]) {
+    let Some(cap) = cap else { return };
+    let inner = 2.0 / cap;
+    for (logit, slope) in logits.iter_mut().zip(slopes) {
+        let tanh = 2.0 * sigmoid(inner * *logit) - 1.0;
+        *logit = cap * tanh;
+        *slope = 1.0 - tanh * tanh;
+    }
+}
+
+/// Takes `gradients` back through [`soft_cap`].
+#[inline(always)]
+pub(super) fn soft_cap_backward(gradients: &mut [f32], cap: Option<f32>, slopes: &[f32]) {
+    if cap.is_some() {
+        gradients.iter_mut().zip(slopes).for_each(|(gradient, slope)| *gradient *= slope);
+    }
+}
+
 pub(super) fn cross_entropy(
     logits: MatrixView,
     labels: MatrixView,
     weights: MatrixView,
     losses: MatrixView,
     scale: f32,
+    cap: Option<f32>,
 ) {
-    rows!(logits, |row, [values]| {
+    rows!(logits, |row, [values, slopes]| {
         let values = logits.edit(row, values);
+        soft_cap(values, cap, slopes);
         let label = labels.index(row, 0);
         let largest = simd::max(values);
         let picked = values[label];
@@ -207,6 +229,7 @@ pub(super) fn cross_entropy(
         let scale = scale * weight[0];
         simd::scale(values, scale / sum);
         values[label] -= scale;
+        soft_cap_backward(values, cap, slopes);
         logits.save(row, values);
     });
 }

@@ -1,6 +1,6 @@
 //! The loss and its gradient, where the logits come a tile of the vocabulary at a time.
 
-use super::rowwise::rows;
+use super::rowwise::{rows, soft_cap, soft_cap_backward};
 use super::simd;
 use super::view::MatrixView;
 use crate::{SoftmaxTile, Write};
@@ -26,8 +26,9 @@ impl RunningSoftmax {
 
 pub(super) fn forward(tile: SoftmaxTile, losses: Option<MatrixView>) {
     let [logits, labels, running] = [tile.logits, tile.labels, tile.running].map(MatrixView::from);
-    rows!(logits, |row, [values]| {
+    rows!(logits, |row, [values, slopes]| {
         logits.load(row, 0, values);
+        soft_cap(values, tile.cap, slopes);
         let earlier = match tile.first {
             0 => RunningSoftmax::EMPTY,
             _ => RunningSoftmax::load(running, row),
@@ -48,15 +49,17 @@ pub(super) fn forward(tile: SoftmaxTile, losses: Option<MatrixView>) {
 
 pub(super) fn backward(tile: SoftmaxTile, weights: MatrixView, scale: f32) {
     let [logits, labels, running] = [tile.logits, tile.labels, tile.running].map(MatrixView::from);
-    rows!(logits, |row, [values]| {
+    rows!(logits, |row, [values, slopes]| {
         let RunningSoftmax { peak, sum, .. } = RunningSoftmax::load(running, row);
         let scale = scale * weights.get(row, 0);
         let values = logits.edit(row, values);
+        soft_cap(values, tile.cap, slopes);
         values.iter_mut().for_each(|value| *value = simd::exp(*value - peak) * (scale / sum));
         let label = labels.index(row, 0).checked_sub(tile.first);
         if let Some(value) = label.and_then(|at| values.get_mut(at)) {
             *value -= scale;
         }
+        soft_cap_backward(values, tile.cap, slopes);
         logits.save(row, values);
     });
 }

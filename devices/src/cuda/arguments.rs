@@ -1,6 +1,6 @@
 //! What kernels take by value, laid out as their source declares it.
 
-use crate::{Matrix, Quantized, Region, RowGroups, Stack};
+use crate::{GateCurve, Matrix, Quantized, Region, RowGroups, Stack};
 
 /// Elements that a thread takes at once: `CHUNK` in `chunks.cuh`.
 pub(super) const CHUNK: usize = 8;
@@ -163,6 +163,7 @@ pub(super) struct AttentionArgs {
     pub v: View,
     pub lse: View,
     pub bounds: View,
+    pub chosen: View,
     pub tokens: i32,
     pub past: i32,
     pub window: i32,
@@ -171,12 +172,19 @@ pub(super) struct AttentionArgs {
     pub head_dim: i32,
 }
 
-/// The head sizes for which [`tile_width`] has a kernel, in words.
-pub(super) const HEAD_SIZES: &str = "multiples of 16 up to 256";
+/// The head sizes that [`takes_heads`] accepts, in words.
+pub(super) const HEAD_SIZES: &str = "multiples of 16 up to 512";
+/// Wider heads are left to `team_attention.cuh`.
+pub(super) const WIDEST_TILED_HEAD: usize = 256;
 
-/// The width of the attention kernels that take heads of this size. They pad a narrower head with zeros.
-pub(super) fn tile_width(head_dim: usize) -> Option<usize> {
-    [64, 128, 256].into_iter().find(|width| head_dim <= *width && head_dim.is_multiple_of(16))
+/// Whether attention's kernels take heads of this size.
+pub(super) fn takes_heads(head_dim: usize) -> bool {
+    head_dim <= 512 && head_dim.is_multiple_of(16)
+}
+
+/// The width of the tiled kernels for heads of this size. They pad a narrower head with zeros.
+pub(super) fn tile_width(head_dim: usize) -> usize {
+    head_dim.next_power_of_two().max(64)
 }
 
 /// The sizes that [`takes_delta_heads`] accepts, in words.
@@ -215,6 +223,7 @@ impl Argument for f32 {}
 impl Argument for [f32; 16] {}
 impl Argument for StackArgs {}
 impl Argument for RowGroupsArgs {}
+impl Argument for GateCurve {}
 impl Argument for View {}
 impl Argument for Divisor {}
 impl Argument for Shape {}

@@ -27,8 +27,10 @@ const HEADERS: &[KernelSource] = &[
     source!("attention.cuh"),
     source!("attention_backward.cuh"),
     source!("attention_forward.cuh"),
+    source!("choose_blocks.cuh"),
     source!("chunks.cuh"),
     source!("code_tiles.cuh"),
+    source!("column_groups.cuh"),
     source!("column_sums.cuh"),
     source!("convolution.cuh"),
     source!("cross_entropy.cuh"),
@@ -55,6 +57,8 @@ const HEADERS: &[KernelSource] = &[
     source!("sinks.cuh"),
     source!("softmax_tiles.cuh"),
     source!("sorting.cuh"),
+    source!("team_attention.cuh"),
+    source!("teams.cuh"),
     source!("tiles.cuh"),
     source!("with_peaks.cuh"),
 ];
@@ -78,11 +82,12 @@ pub(super) fn name_in(dtype: DType, name: &str) -> String {
 
 /// The kernels that take more shared memory than the 48 KiB that one can declare, by the starts of
 /// their names. The stand-in refuses a launch with less than its kernel asks for.
-const DYNAMIC_SHARED_BYTES: [(&str, u32); 6] = [
+const DYNAMIC_SHARED_BYTES: [(&str, u32); 7] = [
     ("attention_256", 64 << 10),
     ("attention_dq_256", 96 << 10),
     ("attention_dkv_keys_256", 96 << 10),
     ("attention_dkv_values_256", 96 << 10),
+    ("team_512", 80 << 10),
     ("delta_walk", 73 << 10),
     ("delta_gradients", 98 << 10),
 ];

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::arguments::{DELTA_HEAD_SIZES, HEAD_SIZES, takes_delta_heads, tile_width};
+use super::arguments::{DELTA_HEAD_SIZES, HEAD_SIZES, takes_delta_heads, takes_heads};
 use super::cublas_lt::CublasLt;
 use super::driver::{Gpu, OLDEST_CARD, Version};
 use super::{cublas, libraries, nvrtc, search};
@@ -30,7 +30,7 @@ pub fn supports(gpu: impl Display, capability: Option<Version>, needs: &Needs) -
             "choose a model with one of those sizes, or set hardware.devices = [\"cpu\"]",
         ))
     };
-    if tile_width(needs.head_dim).is_none() {
+    if !takes_heads(needs.head_dim) {
         return refuse(needs.head_dim, "attention", HEAD_SIZES);
     }
     let mut sizes = needs.delta_heads.iter().flat_map(|heads| [heads.key_dim, heads.value_dim]);

@@ -258,11 +258,11 @@ impl Builder<'_> {
         let labels = rows.row_range(0..targets);
         let weights = self.typed(targets, 1, DType::F32);
         self.moves(
-            Op::CrossEntropy { logits, labels, weights, losses, scale: 1.0 },
+            Op::CrossEntropy { logits, labels, weights, losses, scale: 1.0, cap: None },
             &[logits, logits],
         );
         let running = self.typed(targets, SoftmaxTile::FIGURES, DType::F32);
-        let tile = SoftmaxTile { first: 0, logits, labels, running };
+        let tile = SoftmaxTile { first: 0, logits, labels, running, cap: None };
         self.moves(Op::SoftmaxTile { tile, losses: Some(losses) }, &[logits]);
         self.moves(Op::SoftmaxTileBackward { tile, weights, scale: 1.0 }, &[logits, logits]);
     }
@@ -300,6 +300,7 @@ impl Builder<'_> {
             head_dim: HEAD_DIM,
             scale: AttentionOperands::usual_scale(HEAD_DIM),
             window: None,
+            chosen: None,
         };
         // As is usual, the backward pass counts for five matmuls over the visible half.
         let matmul = (tokens * row_length * hidden) as f64;

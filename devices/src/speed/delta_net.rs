@@ -10,8 +10,9 @@ impl Builder<'_> {
         let LayerShape { tokens, hidden, .. } = self.shape;
         let [x, out] = [(); 2].map(|()| self.matrix(tokens, hidden));
         let weight = self.matrix(hidden, CONV_TAPS);
-        self.moves(Op::CausalConv { out, x, weight, bounds }, &[out, x]);
-        let backward = Op::CausalConvBackward { x, dy: out, weight, bounds, d_weight: None };
+        self.moves(Op::CausalConv { out, x, weight, bounds, dilation: 1 }, &[out, x]);
+        let backward =
+            Op::CausalConvBackward { x, dy: out, weight, bounds, dilation: 1, d_weight: None };
         self.moves(backward, &[x, x, out]);
         self.delta_rule(bounds, out, x);
     }

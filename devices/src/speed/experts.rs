@@ -2,7 +2,8 @@
 
 use super::block::{Builder, LayerShape};
 use crate::{
-    DType, ExpertGlu, GroupedMatMul, Matrix, Op, RowGroups, SortChoices, Stack, TopK, Write,
+    DType, ExpertActivation, ExpertGlu, GroupedMatMul, Matrix, Op, RowGroups, SortChoices, Stack,
+    TopK, Write,
 };
 
 /// Qwen3-235B's router.
@@ -28,7 +29,13 @@ impl Builder<'_> {
         self.moves(Op::SortChoices(sort), &[weights, pairs, slots]);
         self.moves(Op::Collect { out, x, slots, first: 0 }, &[out, out, x]);
         let half = x.col_range(0..x.cols / 2);
-        let glu = ExpertGlu { gate_up: out, clamp: None, weights, scale: 1.0, pairs };
+        let glu = ExpertGlu {
+            gate_up: out,
+            activation: ExpertActivation::Silu,
+            weights,
+            scale: 1.0,
+            pairs,
+        };
         let d_weights = d_weights.col_range(0..EXPERTS);
         self.moves(Op::ExpertGlu { out: half, glu }, &[half, out]);
         self.moves(Op::ExpertGluBackward { glu, dy: half, d_weights }, &[out, out, half]);

@@ -78,7 +78,7 @@ pub(super) fn run(memory: &Memory, op: Op) -> Result<()> {
                 copy(out.row_range(picked), x.row_range(dense));
             }
         }
-        Op::CrossEntropy { logits, labels, weights, losses, scale } => {
+        Op::CrossEntropy { logits, labels, weights, losses, scale, cap: None } => {
             each(logits, &|rows| cross_entropy(rows, logits, labels, weights, losses, scale));
         }
         Op::Dropout { out, x, probability, key, first_row, write } => each(out, &|rows| {

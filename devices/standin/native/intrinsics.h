@@ -150,6 +150,14 @@ T exchange(T value, int mask) {
     return value;
 }
 
+inline u32 lanes_where(bool condition) {
+    u32 bits = u32{condition} << threadIdx.x % 32;
+    for (int mask = 1; mask < 32; mask *= 2) bits |= exchange(bits, mask);
+    return bits;
+}
+
+inline int count_ones(u32 bits) { return std::popcount(bits); }
+
 inline void barrier() { standin::meet(standin::at_barrier, nullptr); }
 
 inline u32 fresh_thread_index() { return threadIdx.x; }

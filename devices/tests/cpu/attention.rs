@@ -35,6 +35,7 @@ fn attention(
         head_dim: dim,
         scale: AttentionOperands::usual_scale(dim),
         window,
+        chosen: None,
     };
     bench.stream.run(Op::Attention(forward)).unwrap();
     let backward = Op::AttentionBackward { forward, d_out: d_out.matrix, dq, dk, dv, delta };
@@ -123,6 +124,7 @@ fn queries_after_cached_keys_give_their_rows_of_the_whole() {
                 head_dim: 10,
                 scale: AttentionOperands::usual_scale(10),
                 window,
+                chosen: None,
             };
             bench.run(Op::Attention(forward));
             let back = Op::AttentionBackward { forward, d_out: q, dq: q, dk: k, dv: v, delta: lse };

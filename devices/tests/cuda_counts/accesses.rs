@@ -33,7 +33,7 @@ fn run_all_but_attention(bench: &mut Bench, dtype: DType) {
         Op::Glu { out, gate: x, up: dy, activation: Silu, peaks: None },
         Op::GluBackward { gate: x, up: out, dy, activation: Silu, peaks: None },
         Op::Dropout { out, x, probability: 0.1, key: 1, first_row: 0, write },
-        Op::CrossEntropy { logits: x, labels: rows, weights, losses, scale: 1.0 },
+        Op::CrossEntropy { logits: x, labels: rows, weights, losses, scale: 1.0, cap: None },
     ];
     for group in [WIDTH, 128] {
         let [weight, sums] = [bias, sums].map(|row| row.col_range(0..group));

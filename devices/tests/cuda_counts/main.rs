@@ -98,6 +98,7 @@ impl Bench {
             head_dim,
             scale: AttentionOperands::usual_scale(head_dim),
             window,
+            chosen: None,
         };
         self.run(Op::Attention(forward));
         self.run(Op::AttentionBackward { forward, d_out, dq, dk, dv, delta });

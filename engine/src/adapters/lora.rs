@@ -3,8 +3,8 @@
 use rpipe_devices::random;
 
 use crate::families::names::{
-    DOWN, EMBEDDING_MODULE, GATE_UP, HEAD_MODULE, IN_EXPERTS, ends_with, holds_experts, is_router,
-    unfused_names,
+    DOWN, EMBEDDING_MODULE, GATE_UP, HEAD_MODULE, IN_EXPERTS, ends_with, holds_experts,
+    is_adapted_only_by_name, is_router, unfused_names,
 };
 use crate::tensors::Tensor;
 
@@ -118,7 +118,7 @@ impl Tables {
 /// The modules that get an adapter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum TargetModules {
-    /// Every projection but the head and the routers.
+    /// Every projection but the head, the routers and the indexers.
     AllLinear,
     /// Those whose names end with one of these, at a dot, as in PEFT.
     Named(Vec<String>),
@@ -126,7 +126,7 @@ pub enum TargetModules {
 
 impl TargetModules {
     pub(crate) fn include(&self, module: &str) -> bool {
-        let Self::Named(names) = self else { return !is_router(module) && module != HEAD_MODULE };
+        let Self::Named(names) = self else { return !is_adapted_only_by_name(module) };
         let is_named = |module: &str| names.iter().any(|name| ends_with(module, name));
         is_named(module)
             || unfused_names(module).is_some_and(|both| both.iter().all(|half| is_named(half)))

@@ -1,16 +1,18 @@
 //! A decoder's architecture, as data. A family makes one from its config, and all else reads only this.
 
 pub mod names;
+pub mod ngrams;
 pub mod prefixes;
 pub mod quantization;
 pub mod rope;
 
 use std::sync::Arc;
 
-use rpipe_devices::{Clamp, DeltaHeadSizes, GateActivation, TopK};
+use rpipe_devices::{DeltaHeadSizes, ExpertActivation, GateActivation, KEY_BLOCK, TopK};
 use safetensors::Dtype;
 
 use self::names::TensorNames;
+use self::ngrams::Ngrams;
 use self::quantization::Published;
 use self::rope::{Rope, Ropes};
 
@@ -30,6 +32,10 @@ pub struct Architecture {
     /// What its norms add to their weights: 1 where those are centred on zero.
     pub(crate) norm_offset: f32,
     pub(crate) embedding: Embedding,
+    /// The width of each layer's own embedding of a token, if layers have those.
+    pub(crate) per_layer_width: Option<usize>,
+    pub(crate) ngrams: Option<Ngrams>,
+    pub(crate) streams: Option<GatedStreams>,
     pub(crate) layers: Vec<Layer>,
     pub(crate) head: Head,
     pub(crate) names: TensorNames,
@@ -49,6 +55,15 @@ pub(crate) struct Embedding {
     pub rounds_scale: bool,
 }
 
+/// Several residual streams. Gates mix them into each sublayer's input, and share out its output. The
+/// last such mix takes the place of the final norm.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct GatedStreams {
+    pub count: usize,
+    /// The inner width of the two projections that make the mix's gates.
+    pub rank: usize,
+}
+
 /// The final norm, and the LM head.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Head {
@@ -56,6 +71,8 @@ pub(crate) struct Head {
     pub is_tied: bool,
     /// What the logits are multiplied by.
     pub scale: f32,
+    /// With one, each logit `z` becomes `cap · tanh(z / cap)`.
+    pub cap: Option<f32>,
     /// How many tiles it is cut into, unless that follows from its size.
     pub tiles: Option<usize>,
 }
@@ -68,6 +85,10 @@ pub(crate) struct Layer {
     pub norms: Norms,
     /// What each sublayer's output is multiplied by, before it is added.
     pub residual_scale: f32,
+    /// Whether a stored factor multiplies the residual stream at its end.
+    pub has_scalar: bool,
+    /// Whether an n-gram embedding is added before it.
+    pub has_ngrams: bool,
 }
 
 /// Where each sublayer has its RMS norm.
@@ -79,6 +100,8 @@ pub(crate) enum Norms {
     After,
     /// On both.
     Both,
+    /// Nowhere, and it adds nothing: [`GatedStreams`] do both.
+    InStreams,
 }
 
 /// The sublayer through which tokens see each other.
@@ -95,6 +118,8 @@ pub(crate) struct DeltaNet {
     /// A multiple of the key heads.
     pub value_heads: usize,
     pub sizes: DeltaHeadSizes,
+    /// That of the gate on its output.
+    pub activation: GateActivation,
 }
 
 /// Causal attention, with grouped key and value heads.
@@ -115,6 +140,39 @@ pub(crate) struct Attention {
     pub has_sinks: bool,
     /// Whether each query is followed by a gate, whose sigmoid multiplies that head's output.
     pub has_gate: bool,
+    pub values: AttentionValues,
+    pub sharing: Option<KvSharing>,
+    /// What chooses the keys that each query sees, if it is sparse.
+    pub indexer: Option<IndexerShape>,
+}
+
+/// Where attention's values come from.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum AttentionValues {
+    Projected,
+    /// Likewise, through a norm of each head that has no weight.
+    Normed,
+    /// The keys' projection, through that norm.
+    NormedKeys,
+}
+
+/// A layer's part in sharing keys and normed values with the others that have a window, or have none.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum KvSharing {
+    Gives,
+    /// It has no projections of its own for them.
+    Reuses {
+        is_last: bool,
+    },
+}
+
+/// A few query heads and one key head, which score blocks of keys.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct IndexerShape {
+    pub heads: usize,
+    pub head_dim: usize,
+    /// How many keys of whole blocks a query sees.
+    pub budget: usize,
 }
 
 /// What is RMS-normalised of the queries and of the keys, before RoPE.
@@ -146,10 +204,13 @@ pub(crate) struct Mixture {
     pub choice: TopK,
     /// The width of one expert.
     pub inner: usize,
-    /// In place of SwiGLU. Gate and up are then in alternate columns.
-    pub clamp: Option<Clamp>,
+    /// With a clamp, gate and up are in alternate columns.
+    pub activation: ExpertActivation,
     /// An expert that every token takes, weighed by a sigmoid gate of its own.
     pub shared: Option<Mlp>,
+    /// An MLP beside them. It and they then have norms of their own on both sides, and the router has
+    /// its own norm, and a stored factor for each expert.
+    pub beside: Option<Mlp>,
     /// For timing: only so many of the experts are there, as one group.
     pub only_group: Option<usize>,
     /// In the router and in the experts.
@@ -177,7 +238,7 @@ impl Architecture {
     pub(crate) fn mlps(&self) -> impl Iterator<Item = Mlp> {
         self.layers.iter().filter_map(|layer| match layer.feed_forward {
             FeedForward::Dense(mlp) => Some(mlp),
-            FeedForward::Experts(mixture) => mixture.shared,
+            FeedForward::Experts(mixture) => mixture.shared.or(mixture.beside),
         })
     }
 
@@ -192,6 +253,20 @@ impl Architecture {
     /// Each distinct RoPE of its layers.
     pub(crate) fn ropes(&self) -> Ropes {
         Ropes::of(self.attentions().filter_map(|attention| attention.rope.as_ref()))
+    }
+
+    /// Whether files may hold a tensor that nothing reads: one that follows from the config, or a
+    /// projection of keys or values in a layer that reuses another's.
+    pub(crate) fn is_unread(&self, tensor: &str) -> bool {
+        let names = &self.names.attention;
+        let modules = names.qkv.iter().skip(1).chain([&names.k_norm]);
+        let is_stray = |(index, layer): (usize, &Layer)| {
+            matches!(&layer.mixer, Mixer::Attention(it) if it.reuses_kv())
+                && modules.clone().any(|module| {
+                    tensor.starts_with(&format!("{}.{module}.", self.names.layer(index)))
+                })
+        };
+        self.names.is_derived(tensor) || self.layers.iter().enumerate().any(is_stray)
     }
 
     /// Whether any projection has a bias.
@@ -214,6 +289,13 @@ impl Architecture {
     }
 }
 
+impl Embedding {
+    /// The same, scaled by the square root of a table's `width`, as the model's type has that.
+    pub fn times_root_of(self, width: usize) -> Self {
+        Self { scale: (width as f64).sqrt() as f32, rounds_scale: true, ..self }
+    }
+}
+
 impl DeltaNet {
     /// That of the queries, and that of the keys.
     pub fn key_width(self) -> usize {
@@ -230,7 +312,18 @@ impl DeltaNet {
     }
 }
 
+impl IndexerShape {
+    /// The longest row in which every query sees all keys before it.
+    pub fn longest_dense_row(self) -> usize {
+        self.budget + KEY_BLOCK - 1
+    }
+}
+
 impl Attention {
+    pub fn reuses_kv(&self) -> bool {
+        matches!(self.sharing, Some(KvSharing::Reuses { .. }))
+    }
+
     pub fn query_width(&self) -> usize {
         self.heads * self.head_dim
     }
@@ -240,7 +333,17 @@ impl Attention {
         self.kv_heads * self.head_dim
     }
 
+    /// The widths of those of the queries, the keys and the values that it projects itself.
+    pub fn projected_widths(&self) -> Vec<usize> {
+        let narrow = match self.values {
+            _ if self.reuses_kv() => 0,
+            AttentionValues::NormedKeys => 1,
+            AttentionValues::Projected | AttentionValues::Normed => 2,
+        };
+        [vec![self.query_width()], vec![self.kv_width(); narrow]].concat()
+    }
+
     pub fn qkv_width(&self) -> usize {
-        self.query_width() + 2 * self.kv_width()
+        self.projected_widths().iter().sum()
     }
 }

@@ -18,6 +18,12 @@ pub(crate) struct TensorNames {
     pub attention: AttentionNames,
     pub mlp: MlpNames,
     pub experts: ExpertNames,
+    pub beside: BesideNames,
+    pub per_layer: PerLayerNames,
+    pub streams: StreamNames,
+    pub ngrams: NgramNames,
+    /// A tensor: the factor at a layer's end.
+    pub layer_scalar: &'static str,
     /// How the names end of tensors that follow from the config, and that are not read.
     pub derived: &'static [&'static str],
     /// If files have several generations of prefixes: those of the names above, and then the others.
@@ -68,6 +74,62 @@ pub(crate) struct AttentionNames {
     pub k_norm: &'static str,
     /// A tensor.
     pub sinks: &'static str,
+    /// The indexer's module, and within that its projection and its norms.
+    pub indexer: &'static str,
+    pub indexer_qk: &'static str,
+    pub indexer_q_norm: &'static str,
+    pub indexer_k_norm: &'static str,
+}
+
+/// What a layer has more if there is an MLP beside its experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct BesideNames {
+    pub expert_norms: NormNames,
+    pub mlp_output_norm: &'static str,
+    /// Two tensors: the weight of the router's norm, and each expert's factor.
+    pub router_scale: &'static str,
+    pub expert_scales: &'static str,
+}
+
+/// Per-layer embeddings. The first three are in the decoder, and the others in each layer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct PerLayerNames {
+    pub table: &'static str,
+    pub model_projection: &'static str,
+    pub projection_norm: &'static str,
+    pub gate: &'static str,
+    pub output: &'static str,
+    pub output_norm: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct StreamNames {
+    /// The modules that mix the streams for each sublayer, and the decoder's, for the head.
+    pub before_mixer: &'static str,
+    pub before_feed_forward: &'static str,
+    pub before_head: &'static str,
+    /// Within those.
+    pub norm: &'static str,
+    pub down: &'static str,
+    pub up: &'static str,
+    pub inject: &'static str,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct NgramNames {
+    pub key: &'static str,
+    pub value: &'static str,
+    pub key_norm: &'static str,
+    pub query_norm: &'static str,
+    pub convolution_norm: &'static str,
+    pub convolution: &'static str,
+    /// The table's module. Its weight may be cut into modules of `shard` and a number.
+    pub table: &'static str,
+    pub shard: &'static str,
+    /// The three tensors of the hash.
+    pub multipliers: &'static str,
+    pub sizes: &'static str,
+    pub offsets: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -104,6 +166,28 @@ impl TensorNames {
     /// The prefix of a layer, with no dot at its end.
     pub fn layer(&self, index: usize) -> String {
         format!("{}.{index}", self.layers)
+    }
+
+    /// A module of the decoder that is in no layer.
+    pub fn in_decoder(&self, module: &str) -> String {
+        let (decoder, _) = self.layers.rsplit_once('.').unwrap_or_default();
+        format!("{decoder}.{module}")
+    }
+
+    /// Whether `tensor` never gets a gradient, so that an optimizer leaves it as it is.
+    pub fn is_constant(&self, tensor: &str) -> bool {
+        tensor.ends_with(self.layer_scalar) || tensor.contains(self.attention.indexer)
+    }
+
+    /// Whether `tensor` is an n-gram table, a shard of one, or its scale.
+    pub fn is_of_ngram_table(&self, tensor: &str) -> bool {
+        tensor.contains(self.ngrams.table)
+    }
+
+    /// Whether it is one of the hash's.
+    pub fn is_of_ngram_hash(&self, tensor: &str) -> bool {
+        let NgramNames { multipliers, sizes, offsets, .. } = self.ngrams;
+        [multipliers, sizes, offsets].iter().any(|end| tensor.ends_with(end))
     }
 
     /// The LM head's module.

@@ -47,8 +47,20 @@ pub(crate) struct AngleTable {
 /// transformers' `rope_type`. `original` is the context that the model had before it was stretched.
 pub(crate) enum RopeScaling {
     Default,
-    Linear { factor: f64 },
-    Llama3 { factor: f64, original: f64, low_turns: f64, high_turns: f64 },
+    Linear {
+        factor: f64,
+    },
+    Llama3 {
+        factor: f64,
+        original: f64,
+        low_turns: f64,
+        high_turns: f64,
+    },
+    /// Only the first `pairs` turn.
+    Proportional {
+        factor: f64,
+        pairs: usize,
+    },
     Yarn(Yarn),
     LongRope(LongRope),
 }
@@ -94,6 +106,11 @@ impl Rope {
         match *scaling {
             RopeScaling::Default => stretched(1.0, &|_| 1.0),
             RopeScaling::Linear { factor } => stretched(factor, &|_| 0.0),
+            RopeScaling::Proportional { factor, pairs } => {
+                let mut rope = stretched(factor, &|_| 0.0);
+                rope.frequencies[pairs..].fill(0.0);
+                rope
+            }
             RopeScaling::Llama3 { factor, original, low_turns, high_turns } => {
                 let turns = |pair| original * f64::from(plain(pair)) / TAU;
                 stretched(factor, &|pair| (turns(pair) - low_turns) / (high_turns - low_turns))
@@ -134,7 +151,8 @@ impl Rope {
         self.queries.as_ref()
     }
 
-    fn width(&self) -> usize {
+    /// How many values of each head it spans.
+    pub fn width(&self) -> usize {
         2 * self.frequencies.len()
     }
 

@@ -1,6 +1,6 @@
 //! The keys that all families share, and the Llama-like parts that a family starts from.
 
-use rpipe_devices::{GateActivation, TopK};
+use rpipe_devices::{ExpertActivation, GateActivation, TopK};
 use safetensors::Dtype;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -9,8 +9,8 @@ use super::config::Config;
 use super::names::LLAMA;
 use super::rope::{self, RopeKeys};
 use crate::arch::{
-    Architecture, Attention, Embedding, FeedForward, Head, Layer, Mixer, Mixture, Mlp, Norms,
-    QkNorm,
+    Architecture, Attention, AttentionValues, Embedding, FeedForward, Head, Layer, Mixer, Mixture,
+    Mlp, Norms, QkNorm,
 };
 use crate::error::Result;
 
@@ -106,6 +106,9 @@ impl<'a> Common<'a> {
             has_output_bias: false,
             has_sinks: false,
             has_gate: false,
+            values: AttentionValues::Projected,
+            sharing: None,
+            indexer: None,
         })
     }
 
@@ -129,8 +132,13 @@ impl<'a> Common<'a> {
         })
     }
 
-    /// SwiGLUs with no bias, of the width that `inner_key` gives, whose chosen weights add up to 1.
+    /// MLPs with no bias, of the width that `inner_key` gives, whose chosen weights add up to 1.
     pub fn mixture(&self, inner_key: &str) -> Result<Mixture> {
+        self.mixture_of(inner_key, "num_experts_per_tok")
+    }
+
+    /// The same, of which a token chooses as many as `count_key` gives.
+    pub fn mixture_of(&self, inner_key: &str, count_key: &str) -> Result<Mixture> {
         let Self { config, layers, .. } = *self;
         if config.flag("output_router_logits")? {
             let problem = "output_router_logits adds a balancing loss, which is not supported";
@@ -139,7 +147,7 @@ impl<'a> Common<'a> {
         let key =
             if config.json["num_experts"].is_null() { "num_local_experts" } else { "num_experts" };
         let experts = config.required(key, Config::size)?;
-        let count = config.required("num_experts_per_tok", Config::size)?;
+        let count = config.required(count_key, Config::size)?;
         if count > experts || experts * layers > MOST_EXPERTS {
             let problem =
                 format!("{layers} layers cannot each choose {count} of {experts} experts");
@@ -151,8 +159,12 @@ impl<'a> Common<'a> {
             experts,
             choice,
             inner,
-            clamp: None,
+            activation: match self.defaults.activation {
+                GateActivation::GeluTanh => ExpertActivation::GeluTanh,
+                _ => ExpertActivation::Silu,
+            },
             shared: None,
+            beside: None,
             only_group: None,
             has_biases: false,
         })
@@ -253,10 +265,14 @@ impl<'a> Common<'a> {
                 rounds_scale: false,
                 scale: 1.0,
             },
+            per_layer_width: None,
+            ngrams: None,
+            streams: None,
             layers: layers.into_iter().collect(),
             head: Head {
                 is_tied: config.get("tie_word_embeddings")?.unwrap_or(defaults.is_tied),
                 tiles: None,
+                cap: None,
                 scale: 1.0,
             },
             names: LLAMA,
@@ -282,7 +298,14 @@ impl Layer {
     }
 
     pub(super) fn with_mixer(mixer: Mixer, feed_forward: FeedForward) -> Self {
-        Self { mixer, feed_forward, norms: Norms::Before, residual_scale: 1.0 }
+        Self {
+            mixer,
+            feed_forward,
+            norms: Norms::Before,
+            residual_scale: 1.0,
+            has_scalar: false,
+            has_ngrams: false,
+        }
     }
 }
 
@@ -294,8 +317,8 @@ fn refuse_other_maths(config: Config, activation: GateActivation) -> Result<()> 
     if let Some(other) = config.get::<String>(key)?.filter(|name| !spellings.contains(&&**name)) {
         return Err(config.unsupported(format!("{key} {other:?}")));
     }
-    if config.get("is_causal")? == Some(false) || config.json["use_bidirectional_attention"] == true
-    {
+    let looks_ahead = &config.json["use_bidirectional_attention"];
+    if config.get("is_causal")? == Some(false) || looks_ahead == true || looks_ahead == "all" {
         let help =
             "use a causal language model; this one is an encoder, such as an embedding model";
         return Err(

@@ -34,6 +34,14 @@ impl<'a> Config<'a> {
         )
     }
 
+    /// Its keys, over those of `defaults`.
+    pub fn over(self, mut defaults: Value) -> Value {
+        for (key, value) in self.json.as_object().into_iter().flatten() {
+            defaults[key] = value.clone();
+        }
+        defaults
+    }
+
     pub fn inside(self, key: &str) -> Self {
         Self { json: &self.json[key], ..self }
     }

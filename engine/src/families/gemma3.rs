@@ -11,7 +11,7 @@ use crate::arch::names::{NormNames, TensorNames};
 use crate::arch::{Architecture, Attention, Layer, Norms, QkNorm};
 use crate::error::Result;
 
-const DEFAULTS: Defaults = Defaults {
+pub(super) const DEFAULTS: Defaults = Defaults {
     kv_heads: Some(4),
     head_dim: Some(256),
     context: 131_072,
@@ -22,7 +22,7 @@ const DEFAULTS: Defaults = Defaults {
     ..Defaults::LLAMA
 };
 
-const NAMES: TensorNames = TensorNames {
+pub(super) const NAMES: TensorNames = TensorNames {
     feed_forward_norms: NormNames {
         before: "pre_feedforward_layernorm",
         ..LLAMA.feed_forward_norms
@@ -32,16 +32,13 @@ const NAMES: TensorNames = TensorNames {
 
 pub(super) fn architecture(config: Config) -> Result<Architecture> {
     // Published wrappers leave out every size that is the config class's own.
-    let mut filled = json!({
+    let filled = config.over(json!({
         "vocab_size": 262_208,
         "hidden_size": 2304,
         "intermediate_size": 9216,
         "num_hidden_layers": 26,
         "num_attention_heads": 8,
-    });
-    for (key, value) in config.json.as_object().into_iter().flatten() {
-        filled[key] = value.clone();
-    }
+    }));
     let config = Config { json: &filled, ..config };
     for key in ["attn_logit_softcapping", "final_logit_softcapping"] {
         if config.get::<f64>(key)?.is_some() {
@@ -58,8 +55,7 @@ pub(super) fn architecture(config: Config) -> Result<Architecture> {
         Layer { norms: Norms::Both, ..Layer::dense(attention, mlp) }
     };
     let attentions = common.attention_by_type(period, sliding_theta)?;
-    let mut architecture = common.decoder(attentions.into_iter().map(layer))?;
-    architecture.embedding.scale = (architecture.hidden as f64).sqrt() as f32;
-    architecture.embedding.rounds_scale = true;
-    Ok(Architecture { names: NAMES, norm_offset: 1.0, ..architecture })
+    let architecture = common.decoder(attentions.into_iter().map(layer))?;
+    let embedding = architecture.embedding.times_root_of(architecture.hidden);
+    Ok(Architecture { embedding, names: NAMES, norm_offset: 1.0, ..architecture })
 }

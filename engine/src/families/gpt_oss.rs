@@ -1,6 +1,6 @@
 //! gpt-oss: attention with sinks, a window in every other layer, and clamped experts with biases.
 
-use rpipe_devices::Clamp;
+use rpipe_devices::{Clamp, ExpertActivation};
 
 use super::common::{Common, Defaults};
 use super::config::Config;
@@ -46,8 +46,11 @@ pub(super) fn architecture(config: Config) -> Result<Architecture> {
         limit: config.positive("swiglu_limit")?.unwrap_or(7.0) as f32,
         slope: config.positive("swiglu_alpha")?.unwrap_or(1.702) as f32,
     };
-    let mixture =
-        Mixture { clamp: Some(clamp), has_biases: true, ..common.mixture("intermediate_size")? };
+    let mixture = Mixture {
+        activation: ExpertActivation::Clamped(clamp),
+        has_biases: true,
+        ..common.mixture("intermediate_size")?
+    };
     let layers = attentions.into_iter().map(|it| Layer::of(it, FeedForward::Experts(mixture)));
     Ok(Architecture { names: NAMES, ..common.decoder(layers)? })
 }

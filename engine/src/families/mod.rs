@@ -6,6 +6,7 @@
 mod common;
 mod config;
 mod gemma3;
+mod gemma4;
 mod gpt_oss;
 mod granite;
 mod llama;
@@ -18,6 +19,7 @@ mod phi3;
 mod quantization;
 mod qwen;
 mod qwen3_5;
+mod qwen4;
 mod qwen_vl;
 mod rope;
 mod smollm3;
@@ -39,6 +41,8 @@ const FILE: &str = "config.json";
 /// By `model_type`.
 const FAMILIES: &[(&str, Family)] = &[
     ("gemma3_text", gemma3::architecture),
+    ("gemma4_text", gemma4::architecture),
+    ("gemma4_unified_text", gemma4::unified),
     ("gpt_oss", gpt_oss::architecture),
     ("granite", granite::dense),
     ("granitemoe", granite::mixture),
@@ -54,6 +58,9 @@ const FAMILIES: &[(&str, Family)] = &[
     ("qwen3_5_moe_text", qwen3_5::mixture),
     ("qwen3_5_text", qwen3_5::dense),
     ("qwen3_moe", qwen::qwen3_moe),
+    ("qwen4_exp_text", qwen4::experimental),
+    ("qwen4_moe_text", qwen4::mixture),
+    ("qwen4_text", qwen4::dense),
     ("smollm3", smollm3::architecture),
 ];
 

@@ -1,7 +1,8 @@
 //! Llama's names, with the usual ones of the parts that it lacks, and what can be told from a name alone.
 
 use crate::arch::names::{
-    AttentionNames, DeltaNetNames, ExpertNames, MlpNames, NormNames, TensorNames,
+    AttentionNames, BesideNames, DeltaNetNames, ExpertNames, MlpNames, NgramNames, NormNames,
+    PerLayerNames, StreamNames, TensorNames,
 };
 use crate::arch::prefixes::Prefixes;
 use crate::error::Error;
@@ -33,6 +34,10 @@ pub(super) const LLAMA: TensorNames = TensorNames {
         q_norm: "self_attn.q_norm",
         k_norm: "self_attn.k_norm",
         sinks: "self_attn.sinks",
+        indexer: "self_attn.indexer",
+        indexer_qk: "index_qk_proj",
+        indexer_q_norm: "q_layernorm",
+        indexer_k_norm: "k_layernorm",
     },
     mlp: MlpNames { gate_up: &["mlp.gate_proj", "mlp.up_proj"], down: "mlp.down_proj" },
     experts: ExpertNames {
@@ -51,6 +56,46 @@ pub(super) const LLAMA: TensorNames = TensorNames {
         },
         shared_gate: "mlp.shared_expert_gate",
     },
+    beside: BesideNames {
+        expert_norms: NormNames {
+            before: "pre_feedforward_layernorm_2",
+            after: "post_feedforward_layernorm_2",
+        },
+        mlp_output_norm: "post_feedforward_layernorm_1",
+        router_scale: "router.scale",
+        expert_scales: "router.per_expert_scale",
+    },
+    per_layer: PerLayerNames {
+        table: "embed_tokens_per_layer",
+        model_projection: "per_layer_model_projection",
+        projection_norm: "per_layer_projection_norm",
+        gate: "per_layer_input_gate",
+        output: "per_layer_projection",
+        output_norm: "post_per_layer_input_norm",
+    },
+    streams: StreamNames {
+        before_mixer: "attn_hyper_connection",
+        before_feed_forward: "mlp_hyper_connection",
+        before_head: "hyper_connection_mixer",
+        norm: "hc_norm",
+        down: "input_mix_weight_down",
+        up: "input_mix_weight_up",
+        inject: "block_inject_weight",
+    },
+    ngrams: NgramNames {
+        key: "ple.key_proj",
+        value: "ple.value_proj",
+        key_norm: "ple.norm_key",
+        query_norm: "ple.norm_query",
+        convolution_norm: "ple.norm_conv",
+        convolution: "ple.conv1d",
+        table: "ple.ple_embedding.ngram_embedding",
+        shard: "shard_",
+        multipliers: "ple.ple_embedding.layer_multipliers",
+        sizes: "ple.ple_embedding.ngram_heads_vocab_sizes",
+        offsets: "ple.ple_embedding.ngram_heads_offsets",
+    },
+    layer_scalar: "layer_scalar",
     derived: &["rotary_emb.inv_freq"],
     prefixes: &[],
     carried: &[],
@@ -90,6 +135,18 @@ pub(crate) fn last_part(module: &str) -> &str {
     module.rsplit('.').next().unwrap_or(module)
 }
 
+/// The module of a router that is an `nn.Linear`.
+pub(super) const LINEAR_ROUTER: &str = "router.proj";
+
+/// Whether a projection gets an adapter only if it is asked for by name.
+pub(crate) fn is_adapted_only_by_name(module: &str) -> bool {
+    is_router(module)
+        || module == HEAD_MODULE
+        || ends_with(module, LINEAR_ROUTER)
+        || ends_with(module, LLAMA.attention.indexer_qk)
+}
+
+/// Whether it is a router whose weight is a bare parameter.
 pub(crate) fn is_router(module: &str) -> bool {
     ["mlp.gate", "mlp.router", "block_sparse_moe.router"].iter().any(|name| ends_with(module, name))
 }
@@ -106,7 +163,8 @@ pub(crate) fn is_one_expert(module: &str) -> bool {
 
 /// The name of a module within its layer, if it is in the feed-forward sublayer.
 pub(crate) fn within_feed_forward(module: &str) -> Option<&str> {
-    module.find(".mlp.").or(module.find(".block_sparse_moe.")).map(|at| &module[at + 1..])
+    let start = [".mlp.", ".block_sparse_moe.", IN_EXPERTS].iter().find_map(|it| module.find(it));
+    start.map(|at| &module[at + 1..])
 }
 
 /// The names that the halves of the experts' [`GATE_UP`] would have in an MLP.
@@ -115,14 +173,16 @@ pub(crate) fn unfused_names(module: &str) -> Option<Vec<String>> {
     Some(LLAMA.experts.each.gate_up.iter().map(|last| format!("{front}{last}")).collect())
 }
 
-/// Whether it is the weight of a norm.
+/// Whether it is the weight of a norm, or another factor that starts as 1.
 pub(crate) fn is_norm_weight(tensor: &str) -> bool {
-    tensor.ends_with("norm.weight")
+    let factors = [LLAMA.layer_scalar, LLAMA.beside.router_scale, LLAMA.beside.expert_scales];
+    tensor.strip_suffix(".weight").is_some_and(|module| last_part(module).contains("norm"))
+        || factors.iter().any(|name| ends_with(tensor, name))
 }
 
 /// Whether transformers' `Trainer` spares a vector from weight decay.
 pub(crate) fn is_spared_decay(tensor: &str) -> bool {
-    ["bias", "norm"].iter().any(|word| tensor.contains(word))
+    ["bias", "layernorm", ".norm.", "_norm."].iter().any(|word| tensor.contains(word))
 }
 
 /// Why a checkpoint with this tensor cannot be read, and the cure, if it is in a known foreign layout.

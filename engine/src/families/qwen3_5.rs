@@ -1,18 +1,20 @@
 //! Qwen3.5, 3.6 and 3.8: layers of Gated DeltaNet between layers of gated attention, with centred norms.
 //! The mixtures add a shared expert.
 
-use rpipe_devices::{CONV_TAPS, DeltaHeadSizes};
+use rpipe_devices::{CONV_TAPS, DeltaHeadSizes, GateActivation};
 
 use super::common::{Common, Defaults};
 use super::config::Config;
 use super::names::{LLAMA, TEXT_ONLY, WRAPPED};
 use super::rope::RopeKeys;
 use crate::arch::names::TensorNames;
-use crate::arch::{Architecture, Attention, DeltaNet, FeedForward, Layer, Mixer, QkNorm};
+use crate::arch::{Architecture, Attention, DeltaNet, FeedForward, Layer, Mixer, Mixture, QkNorm};
 use crate::error::Result;
 
-const DEFAULTS: Defaults =
+pub(super) const DEFAULTS: Defaults =
     Defaults { kv_heads: Some(4), head_dim: Some(256), context: 32_768, ..Defaults::LLAMA };
+
+const ROTARY_SHARE: f64 = 0.25;
 
 /// The vision tower, and the layer that predicts further tokens.
 pub(super) const CARRIED: &[&str] = &["visual", "mtp"];
@@ -23,18 +25,27 @@ const NAMES: TensorNames =
 
 pub(super) fn dense(config: Config) -> Result<Architecture> {
     let common = Common::read(config, DEFAULTS)?;
-    decoder(config, &common, FeedForward::Dense(common.mlp()?))
+    decoder(config, &common, FeedForward::Dense(common.mlp()?), ROTARY_SHARE)
 }
 
 pub(super) fn mixture(config: Config) -> Result<Architecture> {
     let common = Common::read(config, Defaults { kv_heads: Some(2), ..DEFAULTS })?;
-    let mut mixture = common.mixture("moe_intermediate_size")?;
-    mixture.shared = Some(common.mlp_of("shared_expert_intermediate_size")?);
-    decoder(config, &common, FeedForward::Experts(mixture))
+    decoder(config, &common, FeedForward::Experts(experts(&common)?), ROTARY_SHARE)
 }
 
-fn decoder(config: Config, common: &Common, feed_forward: FeedForward) -> Result<Architecture> {
-    let rope = RopeKeys { partial_share: Some(0.25), ..common.rope_keys()? };
+pub(super) fn experts(common: &Common) -> Result<Mixture> {
+    let shared = Some(common.mlp_of("shared_expert_intermediate_size")?);
+    Ok(Mixture { shared, ..common.mixture("moe_intermediate_size")? })
+}
+
+/// `rotary_share` is the default of `partial_rotary_factor`.
+pub(super) fn decoder(
+    config: Config,
+    common: &Common,
+    feed_forward: FeedForward,
+    rotary_share: f64,
+) -> Result<Architecture> {
+    let rope = RopeKeys { partial_share: Some(rotary_share), ..common.rope_keys()? };
     let attention = common.with_bias_key(common.attention_with(rope)?)?;
     let attention = Attention { qk_norm: QkNorm::EachHead, has_gate: true, ..attention };
     let delta_net = delta_net(config)?;
@@ -68,5 +79,6 @@ fn delta_net(config: Config) -> Result<DeltaNet> {
         );
         return Err(config.invalid(problem));
     }
-    Ok(DeltaNet { key_heads, value_heads, sizes: DeltaHeadSizes { key_dim, value_dim } })
+    let sizes = DeltaHeadSizes { key_dim, value_dim };
+    Ok(DeltaNet { key_heads, value_heads, sizes, activation: GateActivation::Silu })
 }

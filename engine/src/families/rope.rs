@@ -6,7 +6,8 @@ use super::config::Config;
 use crate::arch::rope::{LongRope, Rope, RopeScaling, Yarn};
 use crate::error::Result;
 
-const SUPPORTED: &str = "use a model whose RoPE is default, linear, llama3, yarn or longrope";
+const SUPPORTED: &str =
+    "use a model whose RoPE is default, linear, llama3, yarn, longrope or proportional";
 
 /// One RoPE's keys, and what holds where they say nothing.
 #[derive(Clone, Copy)]
@@ -34,6 +35,13 @@ impl RopeKeys<'_> {
         let key = "partial_rotary_factor";
         let share = self.parameters.positive(key)?.or(config.positive(key)?);
         let share = share.or(self.partial_share).unwrap_or(1.0);
+        let theta = self.parameters.positive("rope_theta")?.unwrap_or(self.theta);
+        if self.parameters.json["rope_type"] == "proportional" && share <= 1.0 {
+            let factor = self.parameters.positive("factor")?.unwrap_or(1.0);
+            let pairs = (head_dim as f64 * share) as usize / 2;
+            let scaling = RopeScaling::Proportional { factor, pairs };
+            return Ok(Arc::new(Rope::new(head_dim, theta, &scaling)));
+        }
         if share != 1.0 && self.partial_share.is_none() {
             return Err(config.refuse(
                 format!("{key} is not supported"),
@@ -44,7 +52,6 @@ impl RopeKeys<'_> {
         if dims == 0 || dims > head_dim || dims % 2 == 1 {
             return Err(config.invalid(format!("{key} cannot be {share} in heads of {head_dim}")));
         }
-        let theta = self.parameters.positive("rope_theta")?.unwrap_or(self.theta);
         Ok(Arc::new(Rope::new(dims, theta, &self.scaling(config, dims)?)))
     }
 

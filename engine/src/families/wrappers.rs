@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::config::{Config, Family};
 use super::names::{OLD, TEXT_ONLY, WRAPPED};
-use super::{gemma3, qwen_vl, qwen3_5};
+use super::{gemma3, gemma4, qwen_vl, qwen3_5, qwen4};
 use crate::arch::names::TensorNames;
 use crate::error::Result;
 
@@ -14,6 +14,18 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         text: TextFamily::Always(gemma3::architecture),
         keys: WrapperKeys::Nested { is_tied: true },
         carried: &["vision_tower", "multi_modal_projector"],
+    },
+    Wrapper {
+        model_type: "gemma4",
+        text: TextFamily::Always(gemma4::architecture),
+        keys: WrapperKeys::Nested { is_tied: true },
+        carried: gemma4::CARRIED,
+    },
+    Wrapper {
+        model_type: "gemma4_unified",
+        text: TextFamily::Always(gemma4::unified),
+        keys: WrapperKeys::Nested { is_tied: true },
+        carried: gemma4::CARRIED,
     },
     Wrapper {
         model_type: "mistral3",
@@ -50,6 +62,24 @@ pub(super) const WRAPPERS: &[Wrapper] = &[
         text: TextFamily::Always(qwen_vl::qwen3_moe),
         keys: WrapperKeys::Nested { is_tied: false },
         carried: &["visual"],
+    },
+    Wrapper {
+        model_type: "qwen4",
+        text: TextFamily::Always(qwen4::dense),
+        keys: WrapperKeys::Nested { is_tied: false },
+        carried: qwen3_5::CARRIED,
+    },
+    Wrapper {
+        model_type: "qwen4_exp",
+        text: TextFamily::Always(qwen4::experimental),
+        keys: WrapperKeys::Nested { is_tied: false },
+        carried: qwen3_5::CARRIED,
+    },
+    Wrapper {
+        model_type: "qwen4_moe",
+        text: TextFamily::Always(qwen4::mixture),
+        keys: WrapperKeys::Nested { is_tied: false },
+        carried: qwen3_5::CARRIED,
     },
 ];
 

@@ -1,25 +1,17 @@
-//! A decoder as a chain: each layer's attention, then its MLP or its router and its groups of
-//! experts, and last the head.
+//! A decoder's model, in each precision and packing, and what crosses the borders of its chain.
 
 use rpipe_devices::{Packing, Precision, fp8, int8};
 
+use super::chain::chain;
 use super::lookups::TableLookup;
 use super::{Model, UnitRole};
 use crate::adapters::lora::Method;
-use crate::arch::{Architecture, FeedForward, Mixer};
+use crate::arch::Architecture;
 use crate::batch::Widths;
 use crate::border::{ActivationLayout, Crossing};
 use crate::error::{Error, Result};
 use crate::tensors::Tensor;
-use crate::units::attention::SelfAttention;
 use crate::units::build::Build;
-use crate::units::delta_net::GatedDeltaNet;
-use crate::units::experts::Experts;
-use crate::units::head;
-use crate::units::mixture::expert_groups;
-use crate::units::mlp::GatedMlp;
-use crate::units::residual::Position;
-use crate::units::router::Router;
 use crate::units::unit::Unit;
 use crate::units::weights::UnitWeights;
 
@@ -109,7 +101,7 @@ impl Model {
     pub(crate) fn of_chain(build: &Build, chain: Vec<(UnitRole, Box<dyn Unit>)>) -> Self {
         let Build { arch, ropes, method, precision, quantize } = *build;
         let (roles, units): (_, Vec<_>) = chain.into_iter().unzip();
-        let crossings = units.iter().flat_map(|unit| unit.crossings());
+        let crossings = units.iter().flat_map(|unit| [unit.takes(), unit.gives()].concat());
         let activation = ActivationLayout::new(arch.hidden, crossings);
         let mut host_tables = UnitWeights::new(method);
         Self {
@@ -144,52 +136,16 @@ impl Model {
     }
 }
 
-pub(crate) fn chain(build: &Build) -> Vec<(UnitRole, Box<dyn Unit>)> {
-    let Build { arch, method, .. } = *build;
-    let mut chain: Vec<(UnitRole, Box<dyn Unit>)> = Vec::new();
-    let trains_any = |chain: &[(UnitRole, Box<dyn Unit>)]| {
-        method.tables().embedding
-            || chain.iter().any(|(_, unit)| unit.weights().trained.elements > 0)
-    };
-    for (index, layer) in arch.layers.iter().enumerate() {
-        let prefix = &arch.names.layer(index);
-        let after = |chain: &[_]| Position { layer, prefix, needs_input_grad: trains_any(chain) };
-        let position = after(&chain);
-        let mixer: Box<dyn Unit> = match &layer.mixer {
-            Mixer::Attention(attention) => {
-                Box::new(SelfAttention::unit(build, position, attention))
-            }
-            Mixer::DeltaNet(shape) => Box::new(GatedDeltaNet::unit(build, position, *shape)),
-        };
-        chain.push((UnitRole::Attention(index), mixer));
-        match &layer.feed_forward {
-            FeedForward::Dense(mlp) => {
-                let mlp = GatedMlp::unit(build, after(&chain), *mlp);
-                chain.push((UnitRole::Mlp(index), Box::new(mlp)));
-            }
-            FeedForward::Experts(mixture) => {
-                let router = Router::unit(build, after(&chain), mixture);
-                chain.push((UnitRole::Router(index), Box::new(router)));
-                let position = after(&chain);
-                for group in expert_groups(mixture, arch.vocabulary) {
-                    let experts = Experts::new(build, position, mixture, group.clone());
-                    chain.push((UnitRole::Experts(index, group), Box::new(experts)));
-                }
-            }
-        }
-    }
-    chain.extend(head::units(build).into_iter().map(|unit| (UnitRole::Head, unit)));
-    chain
-}
-
-/// The values of each token that cross into each unit: its own, and the host's for later units.
+/// The values of each token that cross into each unit: its own, and what passes through it to later units.
 fn border_widths(units: &[Box<dyn Unit>], activation: ActivationLayout) -> Vec<usize> {
     let mut widths = vec![0; units.len()];
-    let mut crossings = Vec::new();
+    let mut awaited = Vec::<Crossing>::new();
     for (width, unit) in widths.iter_mut().zip(units).rev() {
-        crossings.retain(|crossing: &Crossing| crossing.table.is_some());
-        crossings.extend(unit.crossings());
-        *width = activation.width_of(&crossings);
+        let taken = unit.takes();
+        let own = Vec::from_iter(unit.gives().iter().chain(&taken).map(|it| it.tensor));
+        awaited.retain(|crossing| !own.contains(&crossing.tensor));
+        awaited.extend(taken);
+        *width = activation.width_of(&awaited);
     }
     widths
 }

@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::families::names::foreign_layout;
 use crate::tensors::Tensor;
 use crate::weights::checkpoint::Checkpoint;
+use crate::weights::ngram_tables::NgramTables;
 use crate::weights::source::Weights;
 
 /// The cure for a checkpoint of an app's own layers that does not fit.
@@ -39,7 +40,9 @@ impl Model {
         let arch = self.architecture.as_ref();
         let carries = self.is_full() && arch.is_some_and(|it| !it.names.carried.is_empty());
         let files = carries.then(|| Checkpoint::open_as(folder, arch).ok()).flatten();
-        files.map_or(0, |files| files.layout.carried_bytes().sum::<usize>() as u64)
+        files.map_or(0, |files| {
+            (files.layout.carried_bytes().sum::<usize>() + files.layout.table_bytes()) as u64
+        })
     }
 
     fn saved_names(&self, tensor: &str) -> Vec<String> {
@@ -59,9 +62,9 @@ impl Model {
         if let Weights::Checkpoint(checkpoint) = weights {
             self.check_base(checkpoint)?;
             if self.is_full() {
-                checkpoint.layout.check_unquantized(
-                    "set model.path to the unquantised model, or train an adapter",
-                )?;
+                let cure = "set model.path to the unquantised model, or train an adapter";
+                checkpoint.layout.check_unquantized(cure)?;
+                checkpoint.layout.check_tables_unquantized(cure)?;
             }
         }
         let Some(start @ Adapter { tensors, .. }) = start else { return Ok(()) };
@@ -92,11 +95,20 @@ impl Model {
             name if names.is_table(name) => name == names.head && has_head,
             name => lora::module_of(name).is_none(),
         });
-        let spare = |name: &str| names.is_derived(name);
+        let spare = |name: &str| arch.is_unread(name) || self.is_of_ngrams(name);
         let help = "check that config.json belongs to these weights, and that no shard is missing";
         checkpoint.check(own.chain([&embedding]), spare, help)?;
+        NgramTables::of_files(arch, checkpoint)?;
         let Some(packing) = self.packing().filter(|_| !self.quantizes()) else { return Ok(()) };
         self.packed().try_for_each(|tensor| checkpoint.check_packed(tensor, packing))
+    }
+
+    /// Whether a tensor is of one of its n-gram tables, which are in no buffer.
+    fn is_of_ngrams(&self, tensor: &str) -> bool {
+        let arch = self.architecture.as_ref().filter(|arch| arch.ngrams.is_some());
+        arch.is_some_and(|it| {
+            it.names.is_of_ngram_table(tensor) || it.names.is_of_ngram_hash(tensor)
+        })
     }
 
     /// The cure for a checkpoint of something else.
@@ -111,7 +123,11 @@ impl Model {
     pub(crate) fn check_trained(&self, files: Checkpoint) -> Result<Checkpoint> {
         let saved = self.saved_tensors();
         let help = self.how_to_resume();
-        files.check(saved.iter().map(|(_, tensor)| tensor), |_| false, help)?;
+        files.check(
+            saved.iter().map(|(_, tensor)| tensor),
+            |name| self.is_of_ngrams(name),
+            help,
+        )?;
         Ok(files)
     }
 }

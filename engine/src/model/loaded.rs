@@ -19,6 +19,7 @@ use crate::tensors::{Piece, Tensor};
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::encoding::{StoredTensor, locate};
 use crate::weights::layout::FileLayout;
+use crate::weights::ngram_tables::NgramTables;
 use crate::weights::source::{WeightSource, Weights};
 
 const OTHER_BASE: &str = "name the model that the adapter was trained on, with --base";
@@ -95,6 +96,10 @@ impl LoadedModel {
     /// That of the base checkpoint.
     pub(crate) fn layout(&self) -> Arc<FileLayout> {
         Arc::clone(&self.base.layout)
+    }
+
+    pub(crate) fn ngram_tables(&self) -> Arc<NgramTables> {
+        Arc::clone(&self.base.ngrams)
     }
 
     /// Whether the adapter holds either of the two tables whole.

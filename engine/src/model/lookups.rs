@@ -7,7 +7,7 @@ use rpipe_schedules::{Owner, WeightKind};
 
 use crate::adapters::lora::{Method, Tables};
 use crate::arch::{Architecture, Embedding};
-use crate::border::{ActivationLayout, Crossing};
+use crate::border::{ActivationLayout, Crossing, TokenTable};
 use crate::tensors::{Piece, Tensor};
 use crate::units::build::Build;
 use crate::units::unit::Unit;
@@ -16,7 +16,7 @@ use crate::units::weights::UnitWeights;
 /// A table with a row for each token of the vocabulary.
 pub(crate) struct TableLookup {
     /// The tensor's name in the model's files.
-    pub table: &'static str,
+    pub table: String,
     pub width: usize,
     pub settings: Embedding,
     pub kind: WeightKind,
@@ -60,38 +60,42 @@ impl TableLookup {
         host_tables: &mut UnitWeights,
     ) -> Vec<Self> {
         let Build { arch, method, precision, .. } = *build;
-        let mut add = |table: &'static str, width, is_trained| {
+        let mut add = |TokenTable { name: table, settings }, width, is_trained| {
             let buffer = host_tables.buffer(is_trained);
-            buffer.stack([(table.into(), arch.vocabulary)], width);
+            buffer.stack([(table.as_str().into(), arch.vocabulary)], width);
             let tensor = buffer.list.last();
             Self {
                 table,
                 width,
-                settings: Embedding { scale: 1.0, ..arch.embedding },
+                settings,
                 kind: if is_trained { WeightKind::Trained } else { WeightKind::Frozen },
                 holders: Vec::from_iter(tensor.map(|it| RowHolder::of(Owner::Embedding, it))),
                 column: 0,
             }
         };
-        let table = arch.names.embedding;
-        let mut settings = arch.embedding;
-        if settings.rounds_scale {
-            settings.scale = precision.dtype().rounded(settings.scale);
-        }
+        let table = String::from(arch.names.embedding);
+        let settings = arch.embedding;
         let mut all = vec![match tied_kind(arch, method) {
             Some(kind) => {
                 let holders = holders_of(arch.names.head, units);
                 Self { table, width: arch.hidden, settings, kind, holders, column: 0 }
             }
-            None => Self { settings, ..add(table, arch.hidden, method.tables().embedding) },
+            None => {
+                add(TokenTable { name: table, settings }, arch.hidden, method.tables().embedding)
+            }
         }];
-        for Crossing { tensor, width, table } in units.iter().flat_map(|unit| unit.crossings()) {
+        for Crossing { tensor, width, table } in units.iter().flat_map(|unit| unit.takes()) {
             let Some(table) = table else { continue };
             let column = activation.start_of(tensor);
             match all.iter().find(|it| it.column == column) {
-                Some(other) => assert_eq!(other.table, table, "each table needs its own `Carried`"),
+                Some(other) => {
+                    assert_eq!(other.table, table.name, "each table needs its own `Carried`")
+                }
                 None => all.push(Self { column, ..add(table, width, method.is_full()) }),
             }
+        }
+        for Self { settings, .. } in all.iter_mut().filter(|it| it.settings.rounds_scale) {
+            settings.scale = precision.dtype().rounded(settings.scale);
         }
         all
     }
@@ -105,10 +109,10 @@ impl TableLookup {
     }
 
     /// The rows of `ids` as the model's files have them, one after another.
-    pub fn pieces(&self, ids: &[u32]) -> Vec<Piece<'static>> {
+    pub fn pieces(&self, ids: &[u32]) -> Vec<Piece<'_>> {
         let piece = |(row, &id): (usize, &u32)| {
             let first = id as usize * self.width;
-            Piece::of(self.table, first..first + self.width, row * self.width)
+            Piece::of(&self.table, first..first + self.width, row * self.width)
         };
         ids.iter().enumerate().map(piece).collect()
     }

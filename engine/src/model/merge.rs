@@ -95,7 +95,7 @@ impl Merge {
         let mut tensors = Vec::new();
         let arch = loaded.model.architecture().clone();
         for (name, stored) in &loaded.stored {
-            if !arch.names.is_derived(name) {
+            if !arch.names.is_derived(name) && !arch.names.is_of_ngram_hash(name) {
                 tensors.push((Tensor::alone(name, stored.shape.clone()), stored.dtype));
             }
         }

@@ -1,6 +1,7 @@
 //! A model as a chain of units.
 
 pub mod assemble;
+pub mod chain;
 pub mod checks;
 pub mod loaded;
 pub mod lookups;
@@ -18,6 +19,7 @@ use crate::adapters::lora::{Lora, Method};
 use crate::arch::names::TensorNames;
 use crate::arch::{Architecture, Mixture};
 use crate::batch::{self, Widths};
+use crate::border::Carried;
 use crate::families::names::is_spared_decay;
 use crate::pass::Flops;
 use crate::tensors::{Form, Tensor, Tensors};
@@ -45,13 +47,16 @@ pub struct Model {
 }
 
 /// What a unit is, and of which layer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum UnitRole {
     /// Or any other mixer.
     Attention(usize),
     Mlp(usize),
     Router(usize),
     Experts(usize, Range<usize>),
+    /// Any other part of a layer, or of none, by its name in messages.
+    InLayer(usize, &'static str),
+    InDecoder(&'static str),
     Head,
     /// An app's own layer, or its loss, by its name in messages.
     #[cfg_attr(not(feature = "burn"), expect(dead_code))]
@@ -169,9 +174,13 @@ impl Model {
     }
 
     /// Whether weight decay applies to a tensor. As in transformers' `Trainer`, it does to all but
-    /// biases and norms. An app's own layers have no such names, so there it spares every vector.
+    /// biases, norms and what gets no gradient. An app's own layers have no such names, so there it spares every vector.
     pub(crate) fn decays(&self, tensor: &Tensor) -> bool {
-        tensor.shape.len() > 1 || self.architecture.is_some() && !is_spared_decay(&tensor.name)
+        match self.names() {
+            Some(names) if names.is_constant(&tensor.name) => false,
+            Some(_) => tensor.shape.len() > 1 || !is_spared_decay(&tensor.name),
+            None => tensor.shape.len() > 1,
+        }
     }
 
     /// Whether its gradients have so little range that the loss must be scaled.
@@ -195,10 +204,15 @@ impl Model {
             has_gelu: arch
                 .is_some_and(|it| it.mlps().any(|it| it.activation == GateActivation::GeluTanh)),
             has_shared_expert: self.mixture().is_some_and(|it| it.shared.is_some()),
+            has_sparse_attention: arch
+                .is_some_and(|it| it.attentions().any(|it| it.indexer.is_some())),
+            has_streams: arch.is_some_and(|it| it.streams.is_some()),
+            has_stored_scales: arch.is_some_and(|it| it.layers.iter().any(|it| it.has_scalar)),
+            has_logit_cap: arch.is_some_and(|it| it.head.cap.is_some()),
             has_head_tiles: self.head().len() > 1,
             has_biases: arch.is_some_and(Architecture::has_biases),
             has_sinks: arch.is_some_and(|it| it.attentions().any(|it| it.has_sinks)),
-            has_clamp: self.mixture().is_some_and(|it| it.clamp.is_some()),
+            has_clamp: self.mixture().is_some_and(|it| it.activation.clamp().is_some()),
             has_scaled_outputs: arch
                 .is_some_and(|it| it.layers.iter().any(residual::has_own_output)),
             has_dropout: self.lora().is_some_and(|lora| lora.dropout > 0.0),
@@ -232,6 +246,8 @@ impl Model {
             UnitRole::Experts(layer, group) => {
                 format!("layer {layer}'s experts from {}", group.start)
             }
+            UnitRole::InLayer(layer, name) => format!("layer {layer}'s {name}"),
+            UnitRole::InDecoder(name) => (*name).into(),
             UnitRole::Head => "the head".into(),
             UnitRole::Own(name) => name.clone(),
         };
@@ -265,6 +281,12 @@ impl Model {
     /// The values of each token that cross into `unit`.
     pub(crate) fn border_width(&self, unit: usize) -> usize {
         self.border_widths[unit]
+    }
+
+    /// The bytes that n-gram embeddings have in the input of so many tokens, if it has any.
+    pub(crate) fn ngram_place(&self, tokens: usize) -> Option<Range<usize>> {
+        self.architecture.as_ref()?.ngrams?;
+        Some(self.widths.activation.place(Carried::TableRows, tokens, self.dtype()))
     }
 
     /// Every unit, and then the embedding.

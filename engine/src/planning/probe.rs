@@ -12,7 +12,7 @@ use super::costs::charged;
 use super::execution_plan::ExecutionPlan;
 use super::hardware::Passes;
 use super::rehearsal::{Rehearsal, even_rows};
-use crate::arch::{Architecture, FeedForward, Head, Layer, Mixer};
+use crate::arch::{Architecture, FeedForward, Head, KvSharing, Layer, Mixer};
 use crate::batch::MicroBatch;
 use crate::border::Carried;
 use crate::error::Result;
@@ -96,18 +96,24 @@ impl Probe {
 
     /// Its unit whose times stand for those of a `unit` of the whole `model`.
     pub fn stand_in(&self, model: &Model, unit: usize) -> usize {
-        let (layer, within) = match model.roles[unit] {
-            UnitRole::Attention(layer) => (layer, 0),
-            UnitRole::Mlp(layer) | UnitRole::Router(layer) => (layer, 1),
-            UnitRole::Experts(layer, _) => (layer, 2),
-            UnitRole::Head | UnitRole::Own(_) => return self.model.head().start,
-        };
         let arch = model.architecture();
-        let kind = timed_as(&arch.layers[layer], arch);
-        let probed = distinct_layers(arch).layers.iter().take_while(|it| **it != kind).count();
-        let is_earlier =
-            |role: &&UnitRole| !matches!(role, UnitRole::Attention(at) if *at == probed);
-        self.model.roles.iter().take_while(is_earlier).count() + within
+        let probed = |layer: usize| {
+            let kind = timed_as(&arch.layers[layer], arch);
+            distinct_layers(arch).layers.iter().take_while(|it| **it != kind).count()
+        };
+        let own = match model.roles[unit] {
+            UnitRole::Attention(layer) => UnitRole::Attention(probed(layer)),
+            UnitRole::Mlp(layer) => UnitRole::Mlp(probed(layer)),
+            UnitRole::Router(layer) => UnitRole::Router(probed(layer)),
+            UnitRole::Experts(layer, _) => {
+                let group = self.model.mixture().and_then(|it| it.only_group);
+                UnitRole::Experts(probed(layer), 0..group.unwrap_or(0))
+            }
+            UnitRole::InLayer(layer, name) => UnitRole::InLayer(probed(layer), name),
+            UnitRole::InDecoder(name) => UnitRole::InDecoder(name),
+            UnitRole::Head | UnitRole::Own(_) => UnitRole::Head,
+        };
+        self.model.roles.iter().position(|role| *role == own).expect("it has each kind of layer")
     }
 
     fn rehearsal(&self) -> Rehearsal<'_> {
@@ -149,9 +155,8 @@ impl Probe {
         let angles = self.model.architecture().ropes().table(tokens);
         description.write(|bytes| self.micro.describe(&angles, bytes));
         let routing = self.even_routing()?;
-        // Routing weights are the last that is carried.
-        let before_routing = self.model.widths.activation.start_of(Carried::RoutingWeights);
-        let before_routing = tokens * before_routing * self.model.dtype().size();
+        let routing_place =
+            self.model.widths.activation.place(Carried::RoutingWeights, tokens, self.model.dtype());
         let stream = &mut *device.stream(StreamRole::Compute)?;
         stream.upload(batch, &description, 0)?;
 
@@ -162,11 +167,7 @@ impl Probe {
                 stream.run(Op::Zero { out })?;
                 let regions = rehearsal.allocate(unit, &mut BumpAllocator::new(memory));
                 if let Some(routing) = &routing {
-                    stream.upload(
-                        regions.x.slice(before_routing..regions.x.bytes()),
-                        routing,
-                        0,
-                    )?;
+                    stream.upload(regions.x.slice(routing_place.clone()), routing, 0)?;
                 }
                 for direction in [Unit::forward as Direction, Unit::backward] {
                     let start = stream.stamp()?;
@@ -210,6 +211,7 @@ fn timed_as(layer: &Layer, arch: &Architecture) -> Layer {
     let mut layer = layer.clone();
     if let Mixer::Attention(attention) = &mut layer.mixer {
         attention.window = None;
+        attention.sharing = attention.reuses_kv().then_some(KvSharing::Reuses { is_last: true });
     }
     if let FeedForward::Experts(mixture) = &mut layer.feed_forward {
         mixture.only_group =

@@ -8,9 +8,10 @@ use rpipe_devices::{Device, Matrix, Op, Precision, Write};
 use rpipe_schedules::{Clipping, Prefetch, UpdateMode, Updates};
 use serde_json::json;
 
-use crate::border::{Carried, Crossing};
+use crate::arch::Embedding;
+use crate::border::{Carried, Crossing, TokenTable};
 use crate::error::Result;
-use crate::model::{UnitRole, assemble};
+use crate::model::{UnitRole, chain};
 use crate::pass::{Flops, Ops, Workspace};
 use crate::units::build::Build;
 use crate::units::unit::Unit;
@@ -53,8 +54,10 @@ impl Unit for AddRows {
         ops.run(Op::Scale { out: d_rows, x: dx, factor: self.factor, write: Write::Set })
     }
 
-    fn crossings(&self) -> Vec<Crossing> {
-        vec![Crossing { tensor: Carried::TableRows, width: HIDDEN, table: Some("late.weight") }]
+    fn takes(&self) -> Vec<Crossing> {
+        let settings = Embedding { pad_token: None, scale: 1.0, rounds_scale: false };
+        let table = Some(TokenTable { name: "late.weight".into(), settings });
+        vec![Crossing { tensor: Carried::TableRows, width: HIDDEN, table }]
     }
 }
 
@@ -67,7 +70,7 @@ fn model(is_tied: bool, factor: f32) -> Model {
     let method = &Method::Full;
     let build =
         &Build { arch, ropes: &arch.ropes(), method, precision: Precision::F32, quantize: None };
-    let mut chain = assemble::chain(build);
+    let mut chain = chain::chain(build);
     let unit = AddRows { weights: UnitWeights::new(method), factor };
     chain.insert(POSITION, (UnitRole::Own("the late table".into()), Box::new(unit)));
     Model::of_chain(build, chain)

@@ -2,18 +2,21 @@
 
 use std::ops::Range;
 
-use rpipe_devices::{DType, Matrix, Op, Region, Rotation};
+use rpipe_devices::{DType, Matrix, Op, Region, Rotation, Write};
 
 use super::activation::Activation;
 use super::attention_gate::AttentionGate;
 use super::build::Build;
+use super::indexer::{Indexer, IndexerBuffers};
 use super::linear::{Linear, LinearBuffers};
 use super::modules::{Modules, fused_parts};
-use super::norm::Norm;
+use super::norm::{Norm, WeightlessNorm};
 use super::residual::{Connection, Position, Residual, Sublayer};
+use super::shared_kv::SharedKv;
 use super::unit::Decoding;
 use super::weights::UnitWeights;
-use crate::arch::{Attention, QkNorm};
+use crate::arch::{Attention, AttentionValues, QkNorm};
+use crate::border::Crossing;
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
 use crate::tensors::Place;
@@ -22,10 +25,17 @@ pub(crate) struct SelfAttention {
     qkv: Linear,
     /// The norms of the queries and of the keys, with the columns that they apply to.
     qk_norms: Vec<(Norm, Range<usize>)>,
+    /// That of the values, with the columns of the projection that it reads.
+    value_norm: Option<(WeightlessNorm, Range<usize>)>,
+    shared: Option<SharedKv>,
+    indexer: Option<Indexer>,
     /// A score for each head, beside those of the keys.
     sinks: Option<Place>,
     output: Linear,
     columns: Qkv<Range<usize>>,
+    /// How many of those, from the first on, it projects itself, and how many are normed or rotated.
+    projected: usize,
+    prepared: usize,
     /// Its columns of the micro-batch's angles, if it has RoPE.
     angles: Option<Range<usize>>,
     /// Those of the queries, if they have a RoPE of their own.
@@ -47,7 +57,7 @@ struct Qkv<T> {
 pub(crate) struct AttentionBuffers {
     qkv: Matrix,
     d_qkv: Matrix,
-    /// Queries and keys as attention sees them. Without norms, they are rotated within `qkv`.
+    /// Queries, keys and any normed values, as attention sees them. Without norms, it is within `qkv`.
     rotated: Matrix,
     d_rotated: Matrix,
     /// With `lse`, the saved attention output.
@@ -58,7 +68,10 @@ pub(crate) struct AttentionBuffers {
     qkv_linear: LinearBuffers,
     output_linear: LinearBuffers,
     norm: Region,
+    /// The weight of the values' norm.
+    zeros: Matrix,
     gate: Option<AttentionGate>,
+    indexer: Option<IndexerBuffers>,
 }
 
 impl SelfAttention {
@@ -73,8 +86,10 @@ impl SelfAttention {
             Qkv { q: 0..wide, k: wide..wide + narrow, v: wide + narrow..wide + 2 * narrow };
 
         let mut weights = UnitWeights::new(method);
+        let mut widths = attention.projected_widths();
         let mut qk_norms = Vec::new();
-        for (name, columns) in [(names.q_norm, &columns.q), (names.k_norm, &columns.k)] {
+        let normed = [(names.q_norm, &columns.q), (names.k_norm, &columns.k)];
+        for (name, columns) in normed.into_iter().take(widths.len()) {
             let size = match attention.qk_norm {
                 QkNorm::None => continue,
                 QkNorm::EachHead => head_dim,
@@ -85,24 +100,42 @@ impl SelfAttention {
         let connection = Connection::new(&mut weights, arch, position, arch.names.mixer_norms);
         let sinks = [(named(names.sinks).into(), attention.heads)];
         let sinks = attention.has_sinks.then(|| weights.base().vectors(sinks, None));
-        let with_gates = if has_gate { 2 * wide } else { wide };
-        let qkv = fused_parts(position.prefix, names.qkv, &[with_gates, narrow, narrow]);
+        let angles = attention.rope.as_ref().map(|rope| build.ropes.columns(rope));
+        let indexer = (attention.indexer.zip(angles.clone())).map(|(shape, angles)| {
+            Indexer::new(&mut weights, build, position.prefix, shape, angles)
+        });
+        let value_source = match attention.values {
+            AttentionValues::Projected => None,
+            AttentionValues::Normed => Some(columns.v.clone()),
+            AttentionValues::NormedKeys => Some(columns.k.clone()),
+        };
+        let prepared = if value_source.is_some() { columns.v.end } else { columns.k.end };
+        let weightless = WeightlessNorm { factor: 1.0, epsilon: arch.norm_epsilon };
+        let value_norm = value_source.filter(|_| !attention.reuses_kv()).map(|it| (weightless, it));
+        if has_gate {
+            widths[0] *= 2;
+        }
+        let qkv = fused_parts(position.prefix, names.qkv, &widths);
         let output = [(named(names.output), arch.hidden)];
         let modules = [
             Modules::named(build, &qkv, arch.hidden, attention.has_qkv_bias),
             Modules::named(build, &output, wide, attention.has_output_bias),
         ];
         let [qkv, output] = Linear::array(&mut weights, build, modules);
-        let angles = attention.rope.as_ref().map(|rope| build.ropes.columns(rope));
         let query_rope = attention.rope.as_ref().and_then(|rope| rope.of_queries());
         let query_angles = query_rope.map(|rope| build.ropes.columns(rope));
         connection.around(
             Self {
                 qkv,
                 qk_norms,
+                value_norm,
+                shared: SharedKv::of(attention),
+                indexer,
                 sinks,
                 output,
                 columns,
+                projected: attention.qkv_width(),
+                prepared,
                 angles,
                 query_angles,
                 head_dim,
@@ -122,11 +155,37 @@ impl SelfAttention {
         for (norm, cols) in &self.qk_norms {
             norm.forward(ops, b.rotated.col_range(cols.clone()), b.qkv.col_range(cols.clone()))?;
         }
-        self.rotate(ops, b.rotated, Rotation::Forward)
+        if let Some((norm, cols)) = self.value_norm.clone() {
+            norm.forward(ops, b.zeros, self.split(b.rotated, b.qkv).v, b.qkv.col_range(cols))?;
+        }
+        self.rotate(ops, b.rotated, Rotation::Forward)?;
+        self.shared.map_or(Ok(()), |shared| shared.forward(ops, b.rotated))
     }
 
+    /// From `d_rotated` to `d_qkv`.
+    fn project_backward(&self, ops: &mut Ops, b: AttentionBuffers) -> Result<()> {
+        self.shared.map_or(Ok(()), |shared| shared.backward(ops, b.d_rotated))?;
+        self.rotate(ops, b.d_rotated, Rotation::Back)?;
+        for (norm, cols) in &self.qk_norms {
+            let own = |matrix: Matrix| matrix.col_range(cols.clone());
+            norm.backward(
+                ops,
+                b.norm,
+                Destination::set(own(b.d_qkv)),
+                own(b.d_rotated),
+                own(b.qkv),
+            )?;
+        }
+        let Some((norm, cols)) = self.value_norm.clone() else { return Ok(()) };
+        let write = if cols == self.columns.k { Write::Add } else { Write::Set };
+        let dx = Destination { matrix: b.d_qkv.col_range(cols.clone()), write };
+        norm.backward(ops, b.zeros, dx, self.split(b.d_rotated, b.d_qkv).v, b.qkv.col_range(cols))
+    }
+
+    /// Rotates the queries, and the keys if they are its own.
     fn rotate(&self, ops: &mut Ops, x: Matrix, turn: Rotation) -> Result<()> {
         let Some(columns) = self.angles.clone() else { return Ok(()) };
+        let x = x.col_range(0..self.columns.k.end.min(self.projected));
         let mut rope = |x, columns| {
             let angles = ops.batch.angles.col_range(columns);
             ops.run(Op::Rope { x, angles, head_dim: self.head_dim, turn })
@@ -148,10 +207,11 @@ impl SelfAttention {
         gate.forward(ops, b.attended).map(|()| gate.gated)
     }
 
-    /// Queries and keys from `rotated`, and values from `qkv`.
+    /// Queries and keys from `rotated`, and values from there too if they are normed.
     fn split(&self, rotated: Matrix, qkv: Matrix) -> Qkv<Matrix> {
         let Qkv { q, k, v } = self.columns.clone();
-        Qkv { q: rotated.col_range(q), k: rotated.col_range(k), v: qkv.col_range(v) }
+        let values = if self.prepared == v.end { rotated } else { qkv };
+        Qkv { q: rotated.col_range(q), k: rotated.col_range(k), v: values.col_range(v) }
     }
 
     fn operands(&self, ops: &Ops, b: AttentionBuffers) -> rpipe_devices::AttentionOperands {
@@ -167,7 +227,12 @@ impl SelfAttention {
             head_dim,
             scale,
             window,
+            chosen: self.indexer(b).and_then(|(indexer, buffers)| indexer.chosen(ops, buffers)),
         }
+    }
+
+    fn indexer(&self, b: AttentionBuffers) -> Option<(&Indexer, IndexerBuffers)> {
+        self.indexer.as_ref().zip(b.indexer)
     }
 }
 
@@ -179,16 +244,20 @@ impl Sublayer for SelfAttention {
     }
 
     fn flops(&self, needs_input_grad: bool, row_length: f64, fast: f64) -> Flops {
-        let seen = (row_length / 2.0).min(self.window.unwrap_or(usize::MAX) as f64);
+        let seen = match &self.indexer {
+            Some(indexer) => indexer.keys_seen(row_length),
+            None => (row_length / 2.0).min(self.window.unwrap_or(usize::MAX) as f64),
+        };
+        let choosing = self.indexer.as_ref().map_or(0.0, |indexer| indexer.flops(row_length));
         let matmul = 2.0 * seen * self.output.inputs() as f64;
         let needs_qkv_grad = needs_input_grad || self.qkv.is_trained();
         let backward_matmul = if needs_qkv_grad { matmul } else { 0.0 };
         // Going back, a GPU finds the scores again in each of two passes, and both take their gradient.
         let attention = Flops {
-            forward: 2.0 * matmul,
+            forward: 2.0 * matmul + choosing,
             backward: 7.0 * backward_matmul,
             output: 0.0,
-            attention_output: 2.0 * matmul,
+            attention_output: 2.0 * matmul + choosing,
             repeated: 3.0 * backward_matmul,
         };
         let qkv = Flops { output: 0.0, ..self.qkv.flops(needs_input_grad, fast) };
@@ -198,9 +267,9 @@ impl Sublayer for SelfAttention {
     fn buffers(&self, workspace: &mut Workspace) -> AttentionBuffers {
         let wide = self.columns.q.len();
         let heads = wide / self.head_dim;
-        let qk = 0..self.columns.k.end;
-        let qkv = workspace.saved(self.columns.v.end);
-        let d_qkv = workspace.scratch(self.columns.v.end);
+        let qk = 0..self.prepared;
+        let qkv = workspace.saved(self.projected);
+        let d_qkv = workspace.scratch(self.projected);
         let has_norms = !self.qk_norms.is_empty();
         let [qkv_linear, output_linear] = Linear::buffers([&self.qkv, &self.output], workspace);
         AttentionBuffers {
@@ -215,6 +284,12 @@ impl Sublayer for SelfAttention {
             qkv_linear,
             output_linear,
             norm: workspace.norm_scratch(if has_norms { heads } else { 0 }),
+            zeros: workspace.scratch.matrix(
+                self.value_norm.iter().len(),
+                self.head_dim,
+                workspace.dtype,
+            ),
+            indexer: self.indexer.as_ref().map(|indexer| indexer.buffers(workspace)),
             gate: self
                 .has_gate
                 .then(|| AttentionGate::new(workspace, self.qkv.outputs(), wide, self.head_dim)),
@@ -230,6 +305,7 @@ impl Sublayer for SelfAttention {
     ) -> Result<()> {
         self.project(ops, b, input)?;
         if !ops.has_attention_output {
+            self.indexer(b).map_or(Ok(()), |(indexer, own)| indexer.forward(ops, own, input))?;
             self.attend(ops, self.operands(ops, b))?;
         }
         let gated = self.gated(ops, b)?;
@@ -277,20 +353,22 @@ impl Sublayer for SelfAttention {
                 sinks: ops.weight(sinks),
             })?;
         }
-        self.rotate(ops, b.d_rotated, Rotation::Back)?;
-        for (norm, cols) in &self.qk_norms {
-            let own = |matrix: Matrix| matrix.col_range(cols.clone());
-            norm.backward(
-                ops,
-                b.norm,
-                Destination::set(own(b.d_qkv)),
-                own(b.d_rotated),
-                own(b.qkv),
-            )?;
-        }
+        self.project_backward(ops, b)?;
         b.gate.map_or(Ok(()), |gate| gate.join(ops, b.d_qkv))?;
         let d_projected = b.gate.map_or(b.d_qkv, |gate| gate.projected);
         self.qkv.backward(ops, b.qkv_linear, d_input, d_projected, input)
+    }
+
+    fn takes(&self) -> Vec<Crossing> {
+        Vec::from_iter(self.shared.and_then(SharedKv::taken))
+    }
+
+    fn gives(&self) -> Vec<Crossing> {
+        Vec::from_iter(self.shared.and_then(SharedKv::given))
+    }
+
+    fn state_bytes(&self, dtype: DType, capacity: usize) -> usize {
+        self.indexer.as_ref().map_or(0, |indexer| indexer.state_bytes(dtype, capacity))
     }
 
     fn cache_width(&self) -> usize {
@@ -303,7 +381,7 @@ impl Sublayer for SelfAttention {
         b: AttentionBuffers,
         output: Option<Destination>,
         input: Activation,
-        Decoding { cache, .. }: Decoding,
+        text @ Decoding { cache, .. }: Decoding,
     ) -> Result<()> {
         self.project(ops, b, input)?;
         let newest = self.operands(ops, b);
@@ -312,7 +390,10 @@ impl Sublayer for SelfAttention {
         for (all, new) in [(k, newest.k), (v, newest.v)] {
             ops.run(Op::Copy { out: all.row_range(all.rows() - new.rows()..all.rows()), x: new })?;
         }
-        self.attend(ops, rpipe_devices::AttentionOperands { k, v, ..newest })?;
+        let chosen = self
+            .indexer(b)
+            .map_or(Ok(None), |(indexer, own)| indexer.decode(ops, own, input, text))?;
+        self.attend(ops, rpipe_devices::AttentionOperands { k, v, chosen, ..newest })?;
         let gated = self.gated(ops, b)?;
         self.output.forward_or_save(ops, b.output_linear, output, gated)
     }

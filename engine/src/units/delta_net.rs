@@ -1,38 +1,34 @@
-//! Gated DeltaNet: `output(norm(delta_rule(q, k, v)) · silu(z))`. Queries, keys and values come from one
+//! Gated DeltaNet: `output(norm(delta_rule(q, k, v)) · activation(z))`. Queries, keys and values come from one
 //! matmul through a short causal convolution, and the queries and keys are scaled to length 1.
 
-use rpipe_devices::GateActivation::Silu;
-use rpipe_devices::Write::Set;
 use rpipe_devices::{
-    BumpAllocator, CONV_TAPS, DELTA_CHUNK, DType, DeltaHeadSizes, DeltaRuleGradients,
-    DeltaRuleOperands, Matrix, Op, Region,
+    BumpAllocator, DELTA_CHUNK, DType, DeltaHeadSizes, DeltaRuleGradients, DeltaRuleOperands,
+    Matrix, Op, Region,
 };
 
 use super::activation::Activation;
 use super::build::Build;
+use super::convolution::ShortConv;
 use super::linear::{Linear, LinearBuffers};
 use super::modules::Modules;
-use super::norm::Norm;
+use super::norm::{Norm, WeightlessNorm};
 use super::residual::{Connection, Position, Residual, Sublayer};
 use super::unit::Decoding;
 use super::weights::UnitWeights;
 use crate::arch::DeltaNet;
-use crate::arch::names::weight_of;
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
 use crate::tensors::Place;
 
 /// Added to the squared length of a query or a key.
 const LENGTH_EPSILON: f32 = 1e-6;
-/// The earlier tokens that the convolution sees.
-const HISTORY: usize = CONV_TAPS - 1;
 
 pub(crate) struct GatedDeltaNet {
     shape: DeltaNet,
     qkv_z: Linear,
     /// The rule's `b`, and then its `a`.
     gates: Linear,
-    taps: Place,
+    convolution: ShortConv,
     a_log: Place,
     dt_bias: Place,
     norm: Norm,
@@ -94,9 +90,8 @@ impl GatedDeltaNet {
         let connection = Connection::new(&mut weights, arch, position, arch.names.mixer_norms);
         let norm =
             Norm::new(&mut weights, arch, &named(names.norm), shape.sizes.value_dim).uncentred();
-        let taps = weights
-            .base()
-            .any(&weight_of(&named(names.convolution)), &[shape.conv_width(), 1, CONV_TAPS]);
+        let convolution =
+            ShortConv::new(&mut weights, &named(names.convolution), shape.conv_width(), 1);
         let a_log = weights.base().any(&named(names.a_log), &[heads]);
         let dt_bias = weights.base().any(&named(names.dt_bias), &[heads]);
         let qkv_z = [(named(names.qkv), shape.conv_width()), (named(names.z), shape.value_width())];
@@ -108,7 +103,10 @@ impl GatedDeltaNet {
             Modules::named(build, &output, shape.value_width(), false),
         ];
         let [qkv_z, gates, output] = Linear::array(&mut weights, build, modules);
-        connection.around(Self { shape, qkv_z, gates, taps, a_log, dt_bias, norm, output }, weights)
+        connection.around(
+            Self { shape, qkv_z, gates, convolution, a_log, dt_bias, norm, output },
+            weights,
+        )
     }
 
     fn qkv(&self, b: DeltaNetBuffers) -> Matrix {
@@ -127,13 +125,15 @@ impl GatedDeltaNet {
         qkv.col_range(2 * self.shape.key_width()..qkv.cols())
     }
 
-    /// `1 / √key_dim`. An RMS norm with this for its weight gives length 1.
+    /// `1 / √key_dim`.
     fn inverse_root(&self) -> f32 {
         (self.shape.sizes.key_dim as f32).sqrt().recip()
     }
 
-    fn length_epsilon(&self) -> f32 {
-        LENGTH_EPSILON / self.shape.sizes.key_dim as f32
+    /// The norm that gives each head length 1.
+    fn unit_length(&self) -> WeightlessNorm {
+        let epsilon = LENGTH_EPSILON / self.shape.sizes.key_dim as f32;
+        WeightlessNorm { factor: self.inverse_root(), epsilon }
     }
 
     fn project(&self, ops: &mut Ops, b: DeltaNetBuffers, input: Activation) -> Result<()> {
@@ -143,17 +143,8 @@ impl GatedDeltaNet {
 
     /// Fills `convolved` and `unit_qk` from `x`, and gives the rule's operands.
     fn convolve(&self, ops: &mut Ops, b: DeltaNetBuffers, x: Matrix) -> Result<DeltaRuleOperands> {
-        let bounds = ops.batch.bounds;
-        ops.run(Op::CausalConv { out: b.convolved, x, weight: ops.weight(self.taps), bounds })?;
-        ops.run(Op::Zero { out: b.zeros })?;
-        ops.run(Op::RmsNorm {
-            out: b.unit_qk,
-            x: self.qk_of(b.convolved),
-            weight: b.zeros,
-            offset: self.inverse_root(),
-            epsilon: self.length_epsilon(),
-            peaks: None,
-        })?;
+        self.convolution.forward(ops, b.convolved, x)?;
+        self.unit_length().forward(ops, b.zeros, b.unit_qk, self.qk_of(b.convolved))?;
         let (q, k) = halves(b.unit_qk);
         let (beta_gate, decay_gate) = halves(b.gates);
         Ok(DeltaRuleOperands {
@@ -169,7 +160,7 @@ impl GatedDeltaNet {
             updates: b.updates,
             states: b.states,
             carried: None,
-            bounds,
+            bounds: ops.batch.bounds,
             scale: self.inverse_root(),
         })
     }
@@ -181,7 +172,7 @@ impl GatedDeltaNet {
             out: b.gated,
             gate: self.z(b),
             up: b.normed,
-            activation: Silu,
+            activation: self.shape.activation,
             peaks: None,
         })
     }
@@ -205,28 +196,15 @@ impl GatedDeltaNet {
             ops.run(Op::SumRows { out: ops.gradient(self.a_log)?, x: b.d_a_log })?;
             ops.run(Op::SumRows { out: ops.gradient(self.dt_bias)?, x: forward.a })?;
         }
-        ops.run(Op::RmsNormBackward {
-            dx: self.qk_of(d_convolved),
-            dy: b.d_unit_qk,
-            x: self.qk_of(b.convolved),
-            weight: b.zeros,
-            offset: self.inverse_root(),
-            epsilon: self.length_epsilon(),
-            write: Set,
-        })?;
-        ops.run(Op::CausalConvBackward {
-            x: self.qkv(b),
-            dy: d_convolved,
-            weight: ops.weight(self.taps),
-            bounds: ops.batch.bounds,
-            d_weight: self.taps.trained.then(|| ops.gradient(self.taps)).transpose()?,
-        })
+        let d_qk = Destination::set(self.qk_of(d_convolved));
+        self.unit_length().backward(ops, b.zeros, d_qk, b.d_unit_qk, self.qk_of(b.convolved))?;
+        self.convolution.backward(ops, self.qkv(b), d_convolved)
     }
 
     fn recurrent(&self, allocator: &mut BumpAllocator, dtype: DType) -> Recurrent {
         Recurrent {
             state: allocator.matrix(self.shape.value_width(), self.shape.sizes.key_dim, DType::F32),
-            history: allocator.matrix(HISTORY, self.shape.conv_width(), dtype),
+            history: allocator.matrix(self.convolution.history(), self.shape.conv_width(), dtype),
         }
     }
 }
@@ -255,7 +233,8 @@ impl Sublayer for GatedDeltaNet {
 
     fn buffers(&self, workspace: &mut Workspace) -> DeltaNetBuffers {
         let Workspace { tokens, dtype, .. } = *workspace;
-        let DeltaNet { key_heads, value_heads, sizes: DeltaHeadSizes { key_dim, .. } } = self.shape;
+        let DeltaNet { key_heads, value_heads, sizes: DeltaHeadSizes { key_dim, .. }, .. } =
+            self.shape;
         let values = self.shape.value_width();
         let qk = 2 * self.shape.key_width();
         let state_rows = DeltaRuleOperands::state_slots(tokens) * values;
@@ -265,7 +244,11 @@ impl Sublayer for GatedDeltaNet {
             projected: workspace.saved(self.qkv_z.outputs()),
             gates: workspace.saved(self.gates.outputs()),
             convolved: workspace.scratch(qk + values),
-            conv_spare: workspace.scratch.matrix(HISTORY + tokens, qk + values, dtype),
+            conv_spare: workspace.scratch.matrix(
+                self.convolution.history() + tokens,
+                qk + values,
+                dtype,
+            ),
             unit_qk: workspace.scratch(qk),
             d_unit_qk: workspace.scratch(qk),
             zeros: workspace.scratch.matrix(1, key_dim, dtype),
@@ -319,7 +302,7 @@ impl Sublayer for GatedDeltaNet {
             gate: self.z(b),
             up: b.normed,
             dy: b.d_gated,
-            activation: Silu,
+            activation: self.shape.activation,
             peaks: None,
         })?;
         self.norm.backward(ops, b.norm, Destination::set(b.gated), b.normed, b.recalled)?;
@@ -329,7 +312,7 @@ impl Sublayer for GatedDeltaNet {
         self.gates.backward(ops, b.gates_linear, more, b.gates, input)
     }
 
-    fn state_bytes(&self, dtype: DType) -> usize {
+    fn state_bytes(&self, dtype: DType, _: usize) -> usize {
         BumpAllocator::measure(|allocator| self.recurrent(allocator, dtype))
     }
 
@@ -350,9 +333,8 @@ impl Sublayer for GatedDeltaNet {
         }
         self.project(ops, b, input)?;
         let window = b.conv_spare;
-        ops.run(Op::Copy { out: window.row_range(0..HISTORY), x: history })?;
-        ops.run(Op::Copy { out: window.row_range(HISTORY..HISTORY + tokens), x: self.qkv(b) })?;
-        ops.run(Op::Copy { out: history, x: window.row_range(tokens..HISTORY + tokens) })?;
+        ops.run(Op::Copy { out: window.row_range(history.rows()..window.rows()), x: self.qkv(b) })?;
+        self.convolution.remember(ops, window, history)?;
         let rule = self.convolve(ops, b, window)?;
         ops.run(Op::DeltaRule(DeltaRuleOperands { carried: Some(state), ..rule }))?;
         self.gate(ops, b)?;

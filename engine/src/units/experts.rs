@@ -4,13 +4,14 @@
 use std::ops::Range;
 
 use rpipe_devices::Write::Add;
-use rpipe_devices::{Clamp, ExpertGlu, Matrix, Op, SortChoices};
+use rpipe_devices::{ExpertActivation, ExpertGlu, Matrix, Op, SortChoices};
 
 use super::build::Build;
 use super::grouped_linear::{GroupedBuffers, GroupedLinear};
 use super::linear::Linear;
 use super::mixture::MixtureTensors;
 use super::residual::Position;
+use super::router::routed;
 use super::sorting::{self, ChoiceTile};
 use super::unit::{MemoryTraffic, Unit};
 use super::weights::UnitWeights;
@@ -31,7 +32,9 @@ pub(crate) struct Experts {
     all: usize,
     /// How many of those a token chooses.
     chosen: usize,
-    clamp: Option<Clamp>,
+    activation: ExpertActivation,
+    /// Whether their output is summed in the carry, rather than in the residual stream.
+    sums_apart: bool,
     /// What their output is multiplied by, before it is added.
     scale: f32,
     /// That of the layer's first group, as the groups' gradients do not pass through each other.
@@ -102,7 +105,8 @@ impl Experts {
             group,
             all: mixture.experts,
             chosen: mixture.choice.count,
-            clamp: mixture.clamp,
+            activation: mixture.activation,
+            sums_apart: mixture.beside.is_some(),
             scale: position.layer.residual_scale,
             needs_input_grad: position.needs_input_grad,
         }
@@ -111,6 +115,15 @@ impl Experts {
     /// Whether anything reads the gradient of `down`'s input.
     fn needs_inner_grad(&self) -> bool {
         self.needs_input_grad || self.gate_up.any.is_trained()
+    }
+
+    fn own_sum(&self) -> Option<Crossing> {
+        self.sums_apart.then(|| Crossing::new(Carried::ExpertOutput, self.down.any.outputs()))
+    }
+
+    /// What they add to, or its gradient.
+    fn sum(&self, ops: &Ops, residual: Matrix) -> Matrix {
+        if self.sums_apart { ops.carry[Carried::ExpertOutput] } else { residual }
     }
 
     /// How many of a token's choices are in this group, on average.
@@ -147,7 +160,7 @@ impl Experts {
     fn glu(&self, tile: &ChoiceTile, b: TileBuffers) -> ExpertGlu {
         ExpertGlu {
             gate_up: b.gate_up,
-            clamp: self.clamp,
+            activation: self.activation,
             weights: tile.sort.weights,
             scale: self.scale,
             pairs: tile.pairs(),
@@ -245,11 +258,14 @@ impl Unit for Experts {
         Some(self.largest_tile() / self.chosen.min(self.group.len()))
     }
 
-    fn crossings(&self) -> Vec<Crossing> {
-        vec![
-            Crossing::from_unit_before(Carried::ExpertInput, self.gate_up.any.inputs()),
-            Crossing::from_unit_before(Carried::RoutingWeights, self.all),
-        ]
+    fn takes(&self) -> Vec<Crossing> {
+        let mut taken = routed(self.gate_up.any.inputs(), self.all);
+        taken.extend(self.own_sum().filter(|_| self.group.start > 0));
+        taken
+    }
+
+    fn gives(&self) -> Vec<Crossing> {
+        Vec::from_iter(self.own_sum().filter(|_| self.group.start == 0))
     }
 
     fn reserve(&self, workspace: &mut Workspace) {
@@ -260,12 +276,13 @@ impl Unit for Experts {
         let ExpertBuffers { normed, sort, tile: b } = self.buffers(workspace);
         let input = ops.carry[Carried::ExpertInput];
         let weights = ops.carry[Carried::RoutingWeights].col_range(self.group.clone());
-        let x = (ops.goal != Goal::Saved).then_some(x);
+        let x = (ops.goal != Goal::Saved).then(|| self.sum(ops, x));
+        if let Some(out) = x.filter(|_| self.sums_apart && self.group.start == 0) {
+            ops.run(Op::Zero { out })?;
+        }
         ops.run(Op::Copy { out: sort.weights, x: weights })?;
         ops.run(Op::SortChoices(sort))?;
-        if ops.goal != Goal::Output {
-            ops.run(Op::Copy { out: normed, x: input })?;
-        }
+        ops.save(normed, input)?;
         ChoiceTile::all(sort, b.gate_up.rows())
             .filter(|tile| x.is_some() || tile.is_first())
             .try_for_each(|tile| self.forward_tile(ops, &tile, b.of(&tile), input, x))?;
@@ -279,6 +296,7 @@ impl Unit for Experts {
             return Ok(());
         }
         let buffers = self.buffers(workspace);
+        let dx = self.sum(ops, dx);
         let d_carry = ops.carry;
         if self.group.end == self.all {
             ops.run(Op::Zero { out: d_carry[Carried::ExpertInput] })?;

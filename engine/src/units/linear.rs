@@ -61,6 +61,18 @@ impl Linear {
         std::array::from_fn(|_| all.next().expect("one is made of each"))
     }
 
+    /// One module with no bias, which is never packed. It must come before the unit's others.
+    pub fn plain(
+        weights: &mut UnitWeights,
+        build: &Build,
+        module: String,
+        inputs: usize,
+        outputs: usize,
+    ) -> Self {
+        let modules = Modules::named(build, &[(module, outputs)], inputs, false);
+        Self::new(weights, build, modules.never_packed(), None)
+    }
+
     fn new(
         weights: &mut UnitWeights,
         build: &Build,

@@ -54,9 +54,14 @@ impl GatedMlp {
         let mut weights = UnitWeights::new(method);
         let connection =
             Connection::new(&mut weights, arch, position, arch.names.feed_forward_norms);
-        let modules = Self::modules(build, position.prefix, arch.names.mlp, mlp);
-        let [gate_up, down] = Linear::array(&mut weights, build, modules);
-        connection.around(Self { gate_up, down, activation: mlp.activation }, weights)
+        connection.around(Self::new(&mut weights, build, position.prefix, mlp), weights)
+    }
+
+    /// That of the layer of this `prefix`.
+    pub fn new(weights: &mut UnitWeights, build: &Build, prefix: &str, mlp: Mlp) -> Self {
+        let modules = Self::modules(build, prefix, build.arch.names.mlp, mlp);
+        let [gate_up, down] = Linear::array(weights, build, modules);
+        Self { gate_up, down, activation: mlp.activation }
     }
 
     /// Those of `gate_up` and of `down`, in the layer of this `prefix`.

@@ -1,9 +1,9 @@
 //! The residual connection around a sublayer: `x += scale · norm(sublayer(norm(x)))`, with either
-//! norm or both, a tile of tokens at a time.
+//! norm or both, a tile of tokens at a time. Between gated streams it is only `x = sublayer(x)`.
 
 use std::ops::Range;
 
-use rpipe_devices::{DType, Matrix, Op, Region, Write};
+use rpipe_devices::{DType, GroupOp, Matrix, Op, Region, Write};
 
 use super::activation::Activation;
 use super::linear::Linear;
@@ -12,9 +12,10 @@ use super::unit::{Decoding, Unit};
 use super::weights::UnitWeights;
 use crate::arch::names::NormNames;
 use crate::arch::{Architecture, Layer, Norms};
-use crate::border::Carried;
+use crate::border::{Carried, Crossing};
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Goal, Ops, Workspace, tiles};
+use crate::tensors::Place;
 
 /// Attention, an MLP or a router: what is inside a residual connection.
 pub(crate) trait Sublayer: Send + Sync {
@@ -44,7 +45,8 @@ pub(crate) trait Sublayer: Send + Sync {
         buffers
     }
 
-    /// Saves what the backward pass reads, and writes any `output`.
+    /// Saves what the backward pass reads, and writes any `output`. That may be where `input` is, and
+    /// `d_input` where `d_output` is, so each pass writes it only once it has read the other.
     fn forward(
         &self,
         ops: &mut Ops,
@@ -64,13 +66,23 @@ pub(crate) trait Sublayer: Send + Sync {
         input: Activation,
     ) -> Result<()>;
 
+    /// As [`Unit::takes`].
+    fn takes(&self) -> Vec<Crossing> {
+        Vec::new()
+    }
+
+    /// As [`Unit::gives`].
+    fn gives(&self) -> Vec<Crossing> {
+        Vec::new()
+    }
+
     /// As [`Unit::cache_width`].
     fn cache_width(&self) -> usize {
         0
     }
 
     /// As [`Unit::state_bytes`].
-    fn state_bytes(&self, _: DType) -> usize {
+    fn state_bytes(&self, _: DType, _capacity: usize) -> usize {
         0
     }
 
@@ -94,6 +106,10 @@ pub(crate) struct Connection {
     scale: f32,
     /// See [`has_own_output`].
     has_own_output: bool,
+    /// Whether the sublayer's output replaces its input or is added to it.
+    write: Write,
+    /// What the residual stream is then multiplied by.
+    scalar: Option<Place>,
     needs_input_grad: bool,
 }
 
@@ -105,6 +121,8 @@ pub(crate) struct Position<'a> {
     pub prefix: &'a str,
     /// Whether anything before it is trained.
     pub needs_input_grad: bool,
+    /// Whether it is the last of its layer.
+    pub is_last: bool,
 }
 
 pub(crate) struct Residual<S> {
@@ -129,7 +147,7 @@ struct ResidualBuffers<B> {
 
 /// Whether a sublayer's output needs a buffer, as its last matmul cannot add it to the residual stream.
 pub(crate) fn has_own_output(layer: &Layer) -> bool {
-    layer.norms != Norms::Before || layer.residual_scale != 1.0
+    matches!(layer.norms, Norms::After | Norms::Both) || layer.residual_scale != 1.0
 }
 
 impl Connection {
@@ -139,17 +157,30 @@ impl Connection {
         position: Position,
         names: NormNames,
     ) -> Self {
-        let Position { layer, prefix, needs_input_grad } = position;
+        let Position { layer, prefix, needs_input_grad, is_last } = position;
         let mut norm = |name| Norm::new(weights, arch, &format!("{prefix}.{name}"), arch.hidden);
-        let norm_before = (layer.norms != Norms::After).then(|| norm(names.before));
-        let norm_after = (layer.norms != Norms::Before).then(|| norm(names.after));
+        let norm_before =
+            matches!(layer.norms, Norms::Before | Norms::Both).then(|| norm(names.before));
+        let norm_after =
+            matches!(layer.norms, Norms::After | Norms::Both).then(|| norm(names.after));
+        let scalar = (is_last && layer.has_scalar)
+            .then(|| weights.base().any(&format!("{prefix}.{}", arch.names.layer_scalar), &[1]));
         Self {
             norm_before,
             norm_after,
             scale: layer.residual_scale,
             has_own_output: has_own_output(layer),
+            write: if layer.norms == Norms::InStreams { Write::Set } else { Write::Add },
+            scalar,
             needs_input_grad,
         }
+    }
+
+    /// Multiplies the residual stream or its gradient by any scalar.
+    fn rescale(&self, ops: &mut Ops, x: Matrix) -> Result<()> {
+        let Some(scalar) = self.scalar else { return Ok(()) };
+        let factors = ops.weight(scalar);
+        ops.run(Op::Groups(GroupOp::Multiply { out: x, x, factors, write: Write::Set }))
     }
 
     pub fn around<S>(self, sublayer: S, weights: UnitWeights) -> Residual<S> {
@@ -204,6 +235,15 @@ impl<S: Sublayer> Residual<S> {
         Ok(normed)
     }
 
+    /// The same, put where the units after it find it.
+    fn hand_on(&self, ops: &mut Ops, x: Matrix) -> Result<Activation> {
+        let out = ops.carry[Carried::ExpertInput];
+        if self.connection.norm_before.is_none() {
+            return ops.run(Op::Copy { out, x }).map(|()| out.into());
+        }
+        self.input(ops, out.into(), x)
+    }
+
     /// Turns a tile of `x` into its output, unless the goal is only what is saved. `sublayer` runs the
     /// sublayer, from an input to any output.
     fn forward_tile(
@@ -214,15 +254,14 @@ impl<S: Sublayer> Residual<S> {
         goal: Goal,
         sublayer: impl FnOnce(&mut Ops, Option<Destination>, Activation) -> Result<()>,
     ) -> Result<()> {
-        let Connection { ref norm_after, scale, has_own_output, .. } = self.connection;
-        let normed =
-            if S::HANDS_ON_INPUT { ops.carry[Carried::ExpertInput].into() } else { b.normed };
-        let input = self.input(ops, normed, x)?;
+        let Connection { ref norm_after, scale, has_own_output, write, .. } = self.connection;
+        let input =
+            if S::HANDS_ON_INPUT { self.hand_on(ops, x) } else { self.input(ops, b.normed, x) }?;
         if goal == Goal::Saved {
             return sublayer(ops, norm_after.as_ref().map(|_| Destination::set(b.output)), input);
         }
         if !has_own_output {
-            return sublayer(ops, Some(Destination::add(x)), input);
+            return sublayer(ops, Some(Destination { matrix: x, write }), input);
         }
         sublayer(ops, Some(Destination::set(b.output)), input)?;
         let mut output = b.output;
@@ -230,7 +269,8 @@ impl<S: Sublayer> Residual<S> {
             norm.forward(ops, b.spare, output)?;
             output = b.spare;
         }
-        ops.run(Op::Scale { out: x, x: output, factor: scale, write: Write::Add })
+        ops.run(Op::Scale { out: x, x: output, factor: scale, write })?;
+        self.connection.rescale(ops, x)
     }
 
     /// The gradient of the sublayer's output, from that of the residual stream.
@@ -258,13 +298,14 @@ impl<S: Sublayer> Residual<S> {
         dx: Matrix,
         x: Matrix,
     ) -> Result<()> {
-        let Connection { ref norm_before, needs_input_grad, .. } = self.connection;
+        let Connection { ref norm_before, needs_input_grad, write, .. } = self.connection;
+        self.connection.rescale(ops, dx)?;
         let d_output = self.output_gradient(ops, b, dx)?;
         let input =
             if self.sublayer.reads_input() { self.input(ops, b.normed, x)? } else { x.into() };
         let d_input = match norm_before {
-            None => Destination::add(dx),
-            Some(_) if S::HANDS_ON_INPUT => Destination::add(ops.carry[Carried::ExpertInput]),
+            _ if S::HANDS_ON_INPUT => Destination::add(ops.carry[Carried::ExpertInput]),
+            None => Destination { matrix: dx, write },
             Some(_) => Destination::set(b.d_normed),
         };
         self.sublayer.backward(
@@ -274,8 +315,12 @@ impl<S: Sublayer> Residual<S> {
             d_output,
             input,
         )?;
-        let Some(norm) = norm_before.as_ref().filter(|_| needs_input_grad) else { return Ok(()) };
-        norm.backward(ops, b.norm, Destination::add(dx), d_input.matrix, x)
+        match norm_before {
+            _ if !needs_input_grad => Ok(()),
+            Some(norm) => norm.backward(ops, b.norm, Destination::add(dx), d_input.matrix, x),
+            None if S::HANDS_ON_INPUT => ops.run(Op::Copy { out: dx, x: d_input.matrix }),
+            None => Ok(()),
+        }
     }
 
     fn train_tile(
@@ -316,9 +361,7 @@ impl<S: Sublayer> Unit for Residual<S> {
     fn forward(&self, ops: &mut Ops, workspace: &mut Workspace, x: Matrix) -> Result<()> {
         let (input, buffers) = self.buffers(workspace);
         let goal = ops.goal;
-        if goal != Goal::Output {
-            ops.run(Op::Copy { out: input, x })?;
-        }
+        ops.save(input, x)?;
         // Only the last tile's values stay saved.
         for tile in
             tiles(x.rows(), S::TILE).filter(|tile| goal != Goal::Saved || tile.end == x.rows())
@@ -341,12 +384,20 @@ impl<S: Sublayer> Unit for Residual<S> {
         Ok(())
     }
 
+    fn takes(&self) -> Vec<Crossing> {
+        self.sublayer.takes()
+    }
+
+    fn gives(&self) -> Vec<Crossing> {
+        self.sublayer.gives()
+    }
+
     fn cache_width(&self) -> usize {
         self.sublayer.cache_width()
     }
 
-    fn state_bytes(&self, dtype: DType) -> usize {
-        self.sublayer.state_bytes(dtype)
+    fn state_bytes(&self, dtype: DType, capacity: usize) -> usize {
+        self.sublayer.state_bytes(dtype, capacity)
     }
 
     fn decode(

@@ -11,7 +11,7 @@ use super::residual::{Connection, Position, Residual, Sublayer};
 use super::shared_expert::{SharedExpert, SharedExpertBuffers};
 use super::weights::UnitWeights;
 use crate::arch::{Layer, Mixture};
-use crate::border::Carried;
+use crate::border::{Carried, Crossing};
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
 
@@ -27,6 +27,14 @@ pub(crate) struct RouterBuffers {
     logits: Matrix,
     gate: LinearBuffers,
     shared: Option<SharedExpertBuffers>,
+}
+
+/// What a router hands to its experts.
+pub(super) fn routed(hidden: usize, experts: usize) -> Vec<Crossing> {
+    vec![
+        Crossing::new(Carried::ExpertInput, hidden),
+        Crossing::new(Carried::RoutingWeights, experts),
+    ]
 }
 
 impl Router {
@@ -74,6 +82,10 @@ impl Sublayer for Router {
         let [gate] = Linear::buffers([&self.gate], workspace);
         let shared = self.shared.as_ref().map(|shared| shared.buffers(workspace));
         RouterBuffers { logits: workspace.saved(self.gate.outputs()), gate, shared }
+    }
+
+    fn gives(&self) -> Vec<Crossing> {
+        routed(self.gate.inputs(), self.gate.outputs())
     }
 
     fn forward(

@@ -78,9 +78,9 @@ impl SharedExpert {
     ) -> Result<()> {
         self.gate.forward(ops, b.gate, Destination::set(b.logits), input)?;
         self.mlp.forward(ops, b.mlp, Some(Destination::set(b.ungated)), input)?;
-        let Some(Destination { matrix, write }) = output else { return Ok(()) };
+        let Some(output) = output else { return Ok(()) };
         ops.run(Op::RowGate { out: b.gated, gate: b.logits, x: b.ungated })?;
-        ops.run(Op::Scale { out: matrix, x: b.gated, factor: 1.0, write })
+        ops.put(output, b.gated)
     }
 
     /// Adds to any `d_input`.

@@ -37,8 +37,13 @@ pub(crate) trait Unit: Send + Sync {
     /// output's gradient to the input's.
     fn backward(&self, ops: &mut Ops, workspace: &mut Workspace, dx: Matrix) -> Result<()>;
 
-    /// What it takes from the unit before it or from the host, beside the residual stream.
-    fn crossings(&self) -> Vec<Crossing> {
+    /// What it takes from earlier units or from the host, beside the residual stream.
+    fn takes(&self) -> Vec<Crossing> {
+        Vec::new()
+    }
+
+    /// What it makes anew for later units.
+    fn gives(&self) -> Vec<Crossing> {
         Vec::new()
     }
 
@@ -52,8 +57,8 @@ pub(crate) trait Unit: Send + Sync {
         0
     }
 
-    /// The bytes that it keeps of all tokens together, while text is generated.
-    fn state_bytes(&self, _: DType) -> usize {
+    /// The bytes that it keeps of all tokens together, while a text of up to so many is generated.
+    fn state_bytes(&self, _: DType, _capacity: usize) -> usize {
         0
     }
 
@@ -84,8 +89,15 @@ pub(crate) struct Decoding {
     pub cache: Matrix,
     /// Its [`Unit::state_bytes`], which hold nothing before the first tokens.
     pub state: Region,
+    /// The most tokens that the text may reach.
+    pub capacity: usize,
     /// f32 `[1, vocabulary]`.
     pub logits: Matrix,
+}
+
+impl Decoding {
+    /// The most tokens that pass through the units at once. It is fixed, so no budget changes a result.
+    pub const CHUNK: usize = 256;
 }
 
 /// [`Unit::forward`] or [`Unit::backward`].

@@ -54,6 +54,7 @@ impl Checkpoint {
         if let Some(arch) = arch {
             let layout = FileLayout::undo(arch, &mut checkpoint.tensors, &checkpoint.files);
             checkpoint.layout = Arc::new(layout);
+            Encoding::fold_tables(&mut checkpoint, &arch.names);
         }
         let mut checkpoint = checkpoint.folded()?;
         // A tied table is saved once, and some tools keep the head's name for it.
@@ -123,10 +124,7 @@ impl Checkpoint {
     /// With each quantised tensor and its scales as one.
     fn folded(mut self) -> Result<Self> {
         Encoding::fold(&mut self).map_err(|problem| {
-            Error::setup(
-                format!("{} {problem}", self.path.display()),
-                "use the model's f32, f16 or bf16 checkpoint",
-            )
+            self.refusal(problem, "use the model's f32, f16 or bf16 checkpoint")
         })?;
         Ok(self)
     }
@@ -198,6 +196,11 @@ impl Checkpoint {
         Ok(digest.digest128())
     }
 
+    /// `problem` follows its path.
+    pub(super) fn refusal(&self, problem: String, help: &str) -> Error {
+        Error::setup(format!("{} {problem}", self.path.display()), help)
+    }
+
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
     }
@@ -247,8 +250,7 @@ impl Checkpoint {
         spare: impl Fn(&str) -> bool,
         help: &str,
     ) -> Result<()> {
-        let refuse =
-            |problem| Err(Error::setup(format!("{} {problem}", self.path.display()), help));
+        let refuse = |problem| Err(self.refusal(problem, help));
         let mut unused = self.names().collect::<BTreeSet<_>>();
         let mut missing = Vec::new();
         let wanted = Vec::from_iter(wanted);

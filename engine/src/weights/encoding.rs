@@ -33,7 +33,7 @@ pub(super) enum EncodingKind {
     /// A scale for each square block of each `[rows, cols]`.
     Fp8 { rows: usize, cols: usize },
     /// One scale for all.
-    Fp8PerTensor,
+    Fp8PerTensor { scale: f32 },
     /// A scale for each `block` of weights.
     Nf4 { block: usize, nested: Option<Nested> },
     /// The codes are those of each `[rows, cols]` transposed.
@@ -70,7 +70,7 @@ struct CodesAndScales {
 impl Encoding {
     pub fn packing(&self) -> Packing {
         match self.kind {
-            EncodingKind::Fp8 { .. } | EncodingKind::Fp8PerTensor => Packing::Fp8,
+            EncodingKind::Fp8 { .. } | EncodingKind::Fp8PerTensor { .. } => Packing::Fp8,
             EncodingKind::Nf4 { .. } => Packing::Nf4,
             EncodingKind::Mxfp4 { .. } => Packing::Mxfp4,
         }
@@ -94,9 +94,7 @@ impl Encoding {
     ) -> Result<Vec<u8>> {
         let scales: Vec<f32> = match &self.kind {
             EncodingKind::Mxfp4 { .. } => return bytes(queue, files, &self.scales, groups),
-            EncodingKind::Fp8PerTensor => {
-                floats(queue, files, &self.scales, 0..1)?.repeat(groups.len())
-            }
+            EncodingKind::Fp8PerTensor { scale } => vec![*scale; groups.len()],
             &EncodingKind::Fp8 { rows, cols } => {
                 let across = cols / SIDE;
                 let band = |group: usize| {
@@ -272,6 +270,14 @@ pub(crate) fn locate<'a, 'p>(
 }
 
 impl StoredTensor {
+    /// If it is FP8 under one scale, that scale. Each code can then be read alone.
+    pub fn only_scale(&self) -> Option<f32> {
+        match self.encoding.as_ref()?.kind {
+            EncodingKind::Fp8PerTensor { scale } if !self.is_transposed => Some(scale),
+            _ => None,
+        }
+    }
+
     /// Some of its bytes.
     pub fn extent<'a>(&self, files: &'a [DiskFile], bytes: Range<usize>) -> Extent<'a> {
         Extent {

@@ -107,7 +107,8 @@ enum EntryContents<'a, Key> {
     Carried(&'a CarriedTensor),
 }
 
-/// `tensors` as files of this `layout` have them, and then those that it carries.
+/// `tensors` as files of this `layout` have them, then those that it carries, and its n-gram tables unless
+/// `tensors` have those.
 fn entries<'a, Key>(
     tensors: &'a [Exported<Key>],
     layout: &'a FileLayout,
@@ -126,14 +127,17 @@ fn entries<'a, Key>(
         }
         entry
     });
-    let carried = layout.carried.iter().map(|carried| FileEntry {
+    let own = Vec::from_iter(own);
+    let is_written = |table: &CarriedTensor| own.iter().any(|entry| entry.name == table.name);
+    let tables = if layout.tables.iter().any(is_written) { &[] } else { &layout.tables[..] };
+    let carried = layout.carried.iter().chain(tables).map(|carried| FileEntry {
         name: carried.name.clone(),
         dtype: carried.stored.dtype,
         shape: carried.stored.shape.clone(),
         bytes: carried.stored.bytes.len(),
         contents: EntryContents::Carried(carried),
     });
-    own.chain(carried).collect()
+    own.into_iter().chain(carried).collect()
 }
 
 /// One file of just these tensors.

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use memmap2::Mmap;
+use safetensors::Dtype;
 
 use super::carried::CarriedTensor;
 use super::encoding::{FP8_SCALES, NF4_STATE, StoredTensor};
 use crate::arch::Architecture;
-use crate::arch::names::StoredEnd;
+use crate::arch::names::{StoredEnd, TensorNames};
 use crate::arch::prefixes::Renaming;
 use crate::error::{Error, Result};
 
@@ -20,7 +21,10 @@ pub(crate) struct FileLayout {
     ends: Vec<StoredEnd>,
     /// The stacked experts whose matrices are transposed, by the model's names.
     transposed: BTreeSet<String>,
+    /// With the hashes of any n-gram tables.
     pub(super) carried: Vec<CarriedTensor>,
+    /// Those tables, which a trained model has as they were.
+    pub(super) tables: Vec<CarriedTensor>,
 }
 
 type StoredTensors = BTreeMap<String, StoredTensor>;
@@ -32,14 +36,20 @@ impl FileLayout {
         tensors: &mut StoredTensors,
         files: &[(PathBuf, Mmap)],
     ) -> Self {
-        let carried = tensors.extract_if(.., |name, _| arch.names.is_carried(name));
-        let carried = carried
-            .map(|(name, stored)| CarriedTensor {
-                name,
-                path: files[stored.file].0.clone(),
-                stored,
-            })
-            .collect();
+        let carry = |(name, stored): (String, StoredTensor)| CarriedTensor {
+            name,
+            path: files[stored.file].0.clone(),
+            stored,
+        };
+        let mut carried = Vec::from_iter(
+            tensors.extract_if(.., |name, _| arch.names.is_carried(name)).map(carry),
+        );
+        let copies = |is_wanted: fn(&TensorNames, &str) -> bool| {
+            let wanted = tensors.iter().filter(move |(name, _)| is_wanted(&arch.names, name));
+            wanted.map(|(name, stored)| carry((name.clone(), stored.clone())))
+        };
+        carried.extend(copies(TensorNames::is_of_ngram_hash));
+        let tables = copies(TensorNames::is_of_ngram_table).collect();
         let renaming = arch.names.renaming(tensors.keys().map(String::as_str));
         if let Some(renaming) = renaming {
             rename_all(tensors, |name| renaming.apply(name));
@@ -50,7 +60,7 @@ impl FileLayout {
             rename_all(tensors, |name| with_end(name, end.stored, end.own));
         }
         let transposed = transpose_experts(arch, tensors);
-        Self { renaming: renaming.map(Renaming::reversed), ends, transposed, carried }
+        Self { renaming: renaming.map(Renaming::reversed), ends, transposed, carried, tables }
     }
 
     /// What the files call one of the model's tensors.
@@ -73,6 +83,22 @@ impl FileLayout {
             "the model is quantised outside its text model too, as {name} shows, and rpipe can only copy such tensors"
         );
         Err(Error::setup(problem, cure))
+    }
+
+    /// The same with an n-gram table that is, where it would be copied too.
+    pub fn check_tables_unquantized(&self, cure: &str) -> Result<()> {
+        match self.tables.iter().find(|it| it.stored.dtype == Dtype::F8_E4M3) {
+            Some(CarriedTensor { name, .. }) => Err(Error::setup(
+                format!("{name} is quantised, and full fine-tuning can only copy an n-gram table"),
+                cure,
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// That of all n-gram tables.
+    pub fn table_bytes(&self) -> usize {
+        self.tables.iter().map(|table| table.stored.bytes.len()).sum()
     }
 
     /// The size of each carried tensor.

@@ -8,6 +8,7 @@ pub mod export;
 pub mod folder;
 pub mod given;
 pub mod layout;
+pub mod ngram_tables;
 pub mod packed;
 mod pieces;
 pub mod published;

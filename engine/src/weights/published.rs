@@ -3,15 +3,20 @@
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use rpipe_devices::Packing;
+use rpipe_devices::{DType, Packing};
 use safetensors::Dtype;
 use serde::Deserialize;
 
 use super::checkpoint::Checkpoint;
+use super::convert::convert;
 use super::encoding::{Encoding, EncodingKind, FP8_SCALES, NF4_STATE, Nested, SIDE, StoredTensor};
+use crate::arch::names::TensorNames;
 
 /// The scale of a module's input, in static FP8. rpipe does not quantise activations by it.
 const FP8_INPUT_SCALE: &str = "activation_scale";
+
+/// The one scale of an FP8 n-gram table, after its module's name.
+const TABLE_SCALE: &str = "weight_scale";
 
 const MXFP4_CODES: &str = "_blocks";
 
@@ -22,6 +27,16 @@ struct QuantState {
     shape: [usize; 2],
     nested_blocksize: Option<usize>,
     nested_offset: Option<f32>,
+}
+
+/// The value of a tensor, if it is one float.
+fn only_scale(files: &Checkpoint, stored: &StoredTensor) -> Option<f32> {
+    let is_float = matches!(stored.dtype, Dtype::F32 | Dtype::F16 | Dtype::BF16);
+    (is_float && stored.shape.iter().all(|size| *size == 1)).then(|| {
+        let mut scale = 0.0;
+        convert(files.mapped(stored), stored.dtype, bytemuck::bytes_of_mut(&mut scale), DType::F32);
+        scale
+    })
 }
 
 impl Encoding {
@@ -49,6 +64,24 @@ impl Encoding {
         Ok(())
     }
 
+    /// The same for n-gram tables, whose shards have one scale together.
+    pub fn fold_tables(files: &mut Checkpoint, names: &TensorNames) {
+        let is_scale = |name: &&str| names.is_of_ngram_table(name) && name.ends_with(TABLE_SCALE);
+        for name in Vec::from_iter(files.names().filter(is_scale).map(String::from)) {
+            let Some(scales) = files.tensors.remove(&name) else { continue };
+            let Some(scale) = only_scale(files, &scales) else { continue };
+            let module = name.trim_end_matches(TABLE_SCALE);
+            for (name, stored) in &mut files.tensors {
+                if name.starts_with(module) && stored.dtype == Dtype::F8_E4M3 {
+                    let kind = EncodingKind::Fp8PerTensor { scale };
+                    let encoding = Self { codes: stored.clone(), scales: scales.clone(), kind };
+                    stored.dtype = Dtype::BF16;
+                    stored.encoding = Some(Arc::new(encoding));
+                }
+            }
+        }
+    }
+
     fn fp8(files: &mut Checkpoint, name: &str) -> Option<(Self, Vec<usize>)> {
         let codes = files.tensors.remove(name).filter(|it| it.dtype == Dtype::F8_E4M3)?;
         let scales = files.tensors.remove(&format!("{name}{FP8_SCALES}"))?;
@@ -56,10 +89,8 @@ impl Encoding {
         let (front, &[rows, cols]) = codes.shape.split_last_chunk()?;
         let kind = if scales.shape == [front, &[rows.div_ceil(SIDE), cols / SIDE]].concat() {
             EncodingKind::Fp8 { rows, cols }
-        } else if scales.shape.iter().all(|size| *size == 1) {
-            EncodingKind::Fp8PerTensor
         } else {
-            return None;
+            EncodingKind::Fp8PerTensor { scale: only_scale(files, &scales)? }
         };
         let (module, _) = name.rsplit_once('.')?;
         files.tensors.remove(&format!("{module}.{FP8_INPUT_SCALE}"));

@@ -13,6 +13,7 @@ use super::convert::{AT_ONCE, convert};
 use super::encoding::{LastMatrix, StoredTensor, bytes, locate};
 use super::given::Given;
 use super::layout::FileLayout;
+use super::ngram_tables::NgramTables;
 use super::random::RandomWeights;
 use crate::arch::Architecture;
 use crate::arch::names::TensorNames;
@@ -27,6 +28,7 @@ pub(crate) struct WeightSource {
     pub(super) last: LastMatrix,
     /// That of its files, if it has any.
     pub layout: Arc<FileLayout>,
+    pub ngrams: Arc<NgramTables>,
 }
 
 pub(super) enum WeightOrigin {
@@ -45,14 +47,21 @@ pub(super) struct StoredPiece<'a> {
 
 impl WeightSource {
     pub fn open(weights: &Weights, arch: Option<&Architecture>, disk: &Disk) -> Result<Self> {
+        let ngrams = Arc::new(match (weights, arch) {
+            (Weights::Checkpoint(files), Some(arch)) => NgramTables::of_files(arch, files)?,
+            (Weights::Random(seed), Some(arch)) => NgramTables::random(arch, *seed),
+            _ => NgramTables::default(),
+        });
         let origin = match weights {
             Weights::Random(seed) => WeightOrigin::Random(RandomWeights::new(*seed, arch)),
             Weights::Given(given) => WeightOrigin::Given(Arc::clone(given)),
             Weights::Checkpoint(files) => {
-                return Ok(Self::of_files(files, disk, |name| name)?.with_head_of(arch));
+                return Ok(
+                    Self { ngrams, ..Self::of_files(files, disk, |name| name)? }.with_head_of(arch)
+                );
             }
         };
-        Ok(Self { origin, tied: None, last: LastMatrix::default(), layout: Arc::default() }
+        Ok(Self { origin, tied: None, last: LastMatrix::default(), layout: Arc::default(), ngrams }
             .with_head_of(arch))
     }
 
@@ -77,6 +86,7 @@ impl WeightSource {
             tied: None,
             last: LastMatrix::default(),
             layout: Arc::clone(&checkpoint.layout),
+            ngrams: Arc::default(),
         })
     }
 
@@ -150,6 +160,7 @@ impl WeightSource {
         let mut interleaved = Vec::new();
         for found in pieces.iter().map(|piece| self.find(tensors, piece)) {
             match &found.stored.encoding {
+                Some(_) if found.stored.only_scale().is_some() => plain.push(found),
                 Some(encoding) => {
                     let out = &mut out[found.at * size..][..found.elements.len() * size];
                     encoding.read(queue, files, &self.last, found.elements, out, dtype)?;
@@ -171,6 +182,7 @@ impl WeightSource {
     }
 }
 
+/// Pieces whose elements each have their own bytes, all in one batch of reads.
 fn read_plain(
     queue: &mut DiskQueue,
     files: &[DiskFile],
@@ -178,20 +190,22 @@ fn read_plain(
     out: &mut [u8],
     dtype: DType,
 ) -> Result<()> {
+    let stored_size = |it: &StoredTensor| it.only_scale().map_or(it.dtype.bitsize() / 8, |_| 1);
     let extents = pieces.iter().map(|StoredPiece { stored, elements, .. }| {
-        let size = stored.dtype.bitsize() / 8;
+        let size = stored_size(stored);
         stored.extent(files, elements.start * size..elements.end * size)
     });
     queue.gather(&extents.collect::<Vec<_>>(), |index, offset, bytes| {
-        let from = pieces[index].stored.dtype;
+        let StoredPiece { stored, at, .. } = pieces[index];
         let size = dtype.size();
-        let [skipped, count] = [offset, bytes.len()].map(|bytes| bytes * 8 / from.bitsize());
-        convert(
-            bytes,
-            from,
-            &mut out[(pieces[index].at + skipped) * size..][..count * size],
-            dtype,
-        );
+        let [skipped, count] = [offset, bytes.len()].map(|bytes| bytes / stored_size(stored));
+        let out = &mut out[(at + skipped) * size..][..count * size];
+        let Some(scale) = stored.only_scale() else {
+            return convert(bytes, stored.dtype, out, dtype);
+        };
+        let mut values = DType::E4M3.decode(bytes);
+        values.iter_mut().for_each(|value| *value *= scale);
+        dtype.encode(&values, out);
     })
 }
 

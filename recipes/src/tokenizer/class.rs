@@ -53,7 +53,8 @@ fn name<'a>(config: &'a Json, model_config: &'a Json) -> Option<&'a str> {
         | ("qwen3" | "qwen3_moe" | "qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe", None) => {
             Some("Qwen2Tokenizer")
         }
-        ("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text", _) | ("qwen3_5_text", None) => {
+        ("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text" | "qwen4_exp", _)
+        | ("qwen3_5_text" | "qwen4" | "qwen4_text" | "qwen4_moe" | "qwen4_moe_text", None) => {
             Some("Qwen3_5Tokenizer")
         }
         ("gemma3" | "gemma3_text", None) => Some("GemmaTokenizer"),

@@ -5,8 +5,10 @@
 //! from the start of each example.
 
 mod backward;
+pub(super) mod choice;
 mod forward;
 pub(super) mod sinks;
+pub(super) mod sparse;
 
 use std::ops::Range;
 

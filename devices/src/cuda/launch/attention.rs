@@ -1,13 +1,47 @@
 //! The launches of attention.
 
 use super::launcher::{ATTENTION_THREADS, BLOCK_ROWS, Grid, Launcher, is_aligned};
-use crate::cuda::arguments::{Argument, AttentionArgs, HEAD_SIZES, Parts, tile_width, view};
+use crate::cuda::arguments::{
+    Argument, AttentionArgs, HEAD_SIZES, Parts, View, takes_heads, tile_width, view,
+};
 use crate::cuda::cublas::WORKSPACE_BYTES;
 use crate::cuda::kernels::name_in;
 use crate::{AttentionOperands, Error, Matrix, Result};
 
 /// Attention counts tokens in 32 bits, and adds a window to them.
 const MOST_KEYS: usize = 1 << 29;
+
+/// Refuses what the kernels cannot take, among the operands and more matrices of `heads`.
+pub(super) fn attention_args(
+    forward: AttentionOperands,
+    heads: &[Matrix],
+) -> Result<AttentionArgs> {
+    let AttentionOperands { out, lse, q, k, v, bounds, head_dim, scale, window, chosen } = forward;
+    let are_aligned = [out, q, k, v].iter().chain(heads).all(is_aligned);
+    if !are_aligned || !takes_heads(head_dim) {
+        return Err(Error::Fault(format!(
+            "attention on CUDA needs heads in {HEAD_SIZES}, on 16-byte borders: {forward:?}"
+        )));
+    }
+    if k.rows > MOST_KEYS {
+        return Err(Error::Fault(format!("attention on CUDA cannot take {} keys", k.rows)));
+    }
+    Ok(AttentionArgs {
+        out: view(out),
+        q: view(q),
+        k: view(k),
+        v: view(v),
+        lse: view(lse),
+        bounds: view(bounds),
+        chosen: chosen.map_or(View::NULL, view),
+        tokens: q.rows as i32,
+        past: (k.rows - q.rows) as i32,
+        window: window.map_or(k.rows, |window| window.min(k.rows)) as i32,
+        group_heads: (q.cols / k.cols) as i32,
+        scale,
+        head_dim: head_dim as i32,
+    })
+}
 
 impl Launcher<'_> {
     /// Launches `across` blocks for each tile of tokens, of a kernel that takes `forward`, then
@@ -20,30 +54,9 @@ impl Launcher<'_> {
         heads: &[Matrix],
         others: &[&dyn Argument],
     ) -> Result<()> {
-        let AttentionOperands { out, lse, q, k, v, bounds, head_dim, scale, window } = forward;
-        let are_aligned = [out, q, k, v].iter().chain(heads).all(is_aligned);
-        let Some(width) = tile_width(head_dim).filter(|_| are_aligned) else {
-            return Err(Error::Fault(format!(
-                "attention on CUDA needs heads in {HEAD_SIZES}, on 16-byte borders: {forward:?}"
-            )));
-        };
-        if k.rows > MOST_KEYS {
-            return Err(Error::Fault(format!("attention on CUDA cannot take {} keys", k.rows)));
-        }
-        let args = AttentionArgs {
-            out: view(out),
-            q: view(q),
-            k: view(k),
-            v: view(v),
-            lse: view(lse),
-            bounds: view(bounds),
-            tokens: q.rows as i32,
-            past: (k.rows - q.rows) as i32,
-            window: window.map_or(k.rows, |window| window.min(k.rows)) as i32,
-            group_heads: (q.cols / k.cols) as i32,
-            scale,
-            head_dim: head_dim as i32,
-        };
+        let args = attention_args(forward, heads)?;
+        let q = forward.q;
+        let width = tile_width(forward.head_dim);
         let views: Vec<_> = heads.iter().copied().map(view).collect();
         let mut arguments: Vec<&dyn Argument> = vec![&args];
         arguments.extend(views.iter().map(|view| view as &dyn Argument));
@@ -73,7 +86,7 @@ impl Launcher<'_> {
         let dv_parts = Parts::new(self.workspace().slice(HALF..2 * HALF), count, dv);
         // The sums of the widest heads take so many registers that each has a kernel of its own.
         let kernels: &[&str] = match tile_width(forward.head_dim) {
-            Some(256) => &["attention_dkv_keys", "attention_dkv_values"],
+            256 => &["attention_dkv_keys", "attention_dkv_values"],
             _ => &["attention_dkv"],
         };
         for kernel in kernels {

@@ -4,7 +4,8 @@ use super::launcher::{ELEMENTWISE_THREADS, GEMM_SIDE, GEMM_THREADS, Grid, Launch
 use crate::cuda::arguments::{Argument, RowGroupsArgs, StackArgs, View, divisor, view};
 use crate::cuda::kernels::name_in;
 use crate::{
-    Clamp, ExpertGlu, GroupedMatMul, Matrix, Result, RowGroups, SortChoices, Stack, Write,
+    Clamp, ExpertActivation, ExpertGlu, GroupedMatMul, Matrix, Result, RowGroups, SortChoices,
+    Stack, Write,
 };
 
 /// `SORT_THREADS` in `sorting.cuh`.
@@ -21,6 +22,7 @@ pub(super) struct ExpertGluArgs {
     experts: usize,
     inner: usize,
     is_clamped: i32,
+    is_gelu: i32,
     clamp: Clamp,
     scale: f32,
 }
@@ -28,7 +30,8 @@ pub(super) struct ExpertGluArgs {
 impl Argument for ExpertGluArgs {}
 
 impl From<ExpertGlu> for ExpertGluArgs {
-    fn from(ExpertGlu { gate_up, clamp, weights, scale, pairs }: ExpertGlu) -> Self {
+    fn from(ExpertGlu { gate_up, activation, weights, scale, pairs }: ExpertGlu) -> Self {
+        let clamp = activation.clamp();
         Self {
             gate_up: view(gate_up),
             weights: view(weights),
@@ -37,6 +40,7 @@ impl From<ExpertGlu> for ExpertGluArgs {
             experts: weights.cols,
             inner: gate_up.cols / 2,
             is_clamped: clamp.is_some().into(),
+            is_gelu: (activation == ExpertActivation::GeluTanh).into(),
             clamp: clamp.unwrap_or(Clamp { limit: 0.0, slope: 0.0 }),
             scale,
         }

@@ -4,12 +4,14 @@
 //! flag that is passed by itself has 64 bits.
 
 mod attention;
+mod column_groups;
 mod delta_rule;
 mod experts;
 mod int8;
 mod launcher;
 mod lora;
 mod split;
+mod teams;
 
 use std::ffi::c_void;
 use std::ptr;
@@ -88,16 +90,16 @@ impl Launcher<'_> {
             Op::DeltaRuleBackward { forward, gradients } => {
                 self.delta_rule_backward(&forward, gradients)
             }
-            Op::CausalConv { out, x, weight, bounds } => self.elementwise(
+            Op::CausalConv { out, x, weight, bounds, dilation } => self.elementwise(
                 &real("causal_conv"),
                 out,
-                &[&view(x), &view(weight), &view(bounds), &(x.rows - out.rows)],
+                &[&view(x), &view(weight), &view(bounds), &dilation, &(x.rows - out.rows)],
             ),
-            Op::CausalConvBackward { x, dy, weight, bounds, d_weight } => {
+            Op::CausalConvBackward { x, dy, weight, bounds, dilation, d_weight } => {
                 self.elementwise(
                     &real("causal_conv_slopes"),
                     dy,
-                    &[&view(x), &view(weight), &view(bounds)],
+                    &[&view(x), &view(weight), &view(bounds), &dilation],
                 )?;
                 if let Some(d_weight) = d_weight {
                     let cols = d_weight.rows * d_weight.cols;
@@ -105,13 +107,13 @@ impl Launcher<'_> {
                         &real("causal_conv_weight_gradient"),
                         Matrix { rows: 1, cols, stride: cols, ..d_weight },
                         x.rows,
-                        &[&view(dy), &view(x), &view(bounds), &x.rows],
+                        &[&view(dy), &view(x), &view(bounds), &dilation, &x.rows],
                     )?;
                 }
                 self.elementwise(
                     &real("causal_conv_backward"),
                     x,
-                    &[&view(dy), &view(weight), &view(bounds)],
+                    &[&view(dy), &view(weight), &view(bounds), &dilation],
                 )
             }
             Op::CopyHeads { out, x, head_dim, out_step, x_step } => {
@@ -136,24 +138,33 @@ impl Launcher<'_> {
             Op::RowGateBackward { gate, x, dy } => {
                 self.by_warps(&real("row_gate_backward"), dy, &[&view(gate), &view(x)])
             }
-            Op::SoftmaxTile { tile: SoftmaxTile { logits, first, labels, running }, losses } => {
-                self.launch(
-                    &real("softmax_tile"),
-                    Grid { across: logits.rows, down: 1, threads: LOSS_THREADS },
-                    &[
-                        &view(logits),
-                        &view(labels),
-                        &view(running),
-                        &losses.map_or(View::NULL, view),
-                        &first,
-                        &logits.cols,
-                    ],
-                )
-            }
+            Op::SoftmaxTile {
+                tile: SoftmaxTile { logits, first, labels, running, cap },
+                losses,
+            } => self.launch(
+                &real("softmax_tile"),
+                Grid { across: logits.rows, down: 1, threads: LOSS_THREADS },
+                &[
+                    &view(logits),
+                    &view(labels),
+                    &view(running),
+                    &losses.map_or(View::NULL, view),
+                    &cap.unwrap_or(0.0),
+                    &first,
+                    &logits.cols,
+                ],
+            ),
             Op::SoftmaxTileBackward { tile, weights, scale } => self.elementwise(
                 &real("softmax_tile_backward"),
                 tile.logits,
-                &[&view(tile.labels), &view(tile.running), &view(weights), &scale, &tile.first],
+                &[
+                    &view(tile.labels),
+                    &view(tile.running),
+                    &view(weights),
+                    &scale,
+                    &tile.cap.unwrap_or(0.0),
+                    &tile.first,
+                ],
             ),
             Op::Glu { out, gate, up, peaks, .. } => self.producer(
                 &real(op.name()),
@@ -289,7 +300,7 @@ impl Launcher<'_> {
                     ],
                 )
             }
-            Op::CrossEntropy { logits, labels, weights, losses, scale } => self.launch(
+            Op::CrossEntropy { logits, labels, weights, losses, scale, cap } => self.launch(
                 &real("cross_entropy"),
                 Grid { across: logits.rows, down: 1, threads: LOSS_THREADS },
                 &[
@@ -298,9 +309,22 @@ impl Launcher<'_> {
                     &view(weights),
                     &view(losses),
                     &scale,
+                    &cap.unwrap_or(0.0),
                     &logits.cols,
                 ],
             ),
+            Op::Groups(op) => self.column_groups(op),
+            Op::Curve { out: written, x: read, curve }
+            | Op::CurveBackward { x: written, dy: read, curve } => {
+                self.elementwise(&real(op.name()), written, &[&view(read), &curve])
+            }
+            Op::ChooseBlocks(choice) => self.choose_blocks(choice),
+            Op::Attention(forward) if teams::is_for_teams(&forward) => self.team_attention(forward),
+            Op::AttentionBackward { forward, d_out, dq, dk, dv, delta }
+                if teams::is_for_teams(&forward) =>
+            {
+                self.team_attention_backward(forward, d_out, dq, dk, dv, delta)
+            }
             Op::Attention(forward) => {
                 self.attention("attention", forward, forward.lse.rows, &[], &[])
             }
@@ -432,6 +456,8 @@ fn arithmetic_type(op: &Op) -> Result<DType> {
         | Op::Scatter { out, .. } => bits(out),
         Op::MatMul { a, .. } => a.stored(),
         Op::LoraBackward(lora) => lora.dy,
+        Op::Groups(op) => op.widest(),
+        Op::ChooseBlocks(choice) => choice.chosen,
         Op::Quantize { x, .. } | Op::Encode { x, .. } | Op::Unpack { runs: x, .. } => x,
         Op::ScaledMatMul { a, .. } => a.codes,
         Op::Int8Rows(operands) => operands.x,
@@ -455,6 +481,8 @@ fn arithmetic_type(op: &Op) -> Result<DType> {
         | Op::CausalConv { x, .. }
         | Op::CausalConvBackward { x, .. }
         | Op::CopyHeads { x, .. }
+        | Op::Curve { x, .. }
+        | Op::CurveBackward { x, .. }
         | Op::RowGate { x, .. }
         | Op::RowGateBackward { x, .. }
         | Op::Glu { gate: x, .. }

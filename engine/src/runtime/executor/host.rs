@@ -173,7 +173,9 @@ fn embed(
             Ok::<_, Error>(())
         })??;
     }
-    Ok(())
+    let Some(place) = model.ngram_place(micro.tokens()) else { return Ok(()) };
+    let rows = state.source.ngrams.pieces(micro.texts(), 0);
+    state.write(output, |out| state.source.read(queue, &rows, &mut out[place], model.dtype()))?
 }
 
 /// Where the rows of `ids` are among the chunks of all `tables`, and the byte that each piece goes

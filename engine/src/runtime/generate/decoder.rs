@@ -19,9 +19,6 @@ use crate::model::loaded::LoadedModel;
 use crate::pass::{Goal, Ops, Workspace};
 use crate::units::unit::Decoding;
 
-/// The most tokens that pass through the units at once. It is fixed, so no budget changes a result.
-const CHUNK: usize = 256;
-
 /// A model on a device, and a text that it has read.
 pub struct Decoder {
     // First, so that its work ends before the buffers that it copies are gone.
@@ -61,7 +58,7 @@ impl DecoderBuffers {
     fn allocate(allocator: &mut BumpAllocator, model: &Model, capacity: usize) -> Self {
         let arch = model.architecture();
         let dtype = model.dtype();
-        let chunk = capacity.min(CHUNK);
+        let chunk = capacity.min(Decoding::CHUNK);
         let workspaces = model.units.iter().enumerate().map(|(index, unit)| {
             Workspace::measure(
                 unit.as_ref(),
@@ -84,7 +81,7 @@ impl DecoderBuffers {
             states: model
                 .units
                 .iter()
-                .map(|unit| allocator.region(unit.state_bytes(dtype)))
+                .map(|unit| allocator.region(unit.state_bytes(dtype, capacity)))
                 .collect(),
         }
     }
@@ -170,8 +167,8 @@ impl Decoder {
             Vec::new()
         };
         let ids = [&again, ids].concat();
-        let chunks = ids.len().div_ceil(CHUNK);
-        for (number, chunk) in (1..).zip(ids.chunks(CHUNK)) {
+        let chunks = ids.len().div_ceil(Decoding::CHUNK);
+        for (number, chunk) in (1..).zip(ids.chunks(Decoding::CHUNK)) {
             let ((x, carry), batch) = self.embed(chunk, length)?;
             self.text.extend(chunk);
             let head = self.locations.loaded.model.head();
@@ -183,7 +180,11 @@ impl Decoder {
             }
             self.stream.record()?.synchronize()?;
         }
-        Ok(self.host.logits.read(|bytes| DType::F32.decode(bytes)))
+        let mut logits = self.host.logits.read(|bytes| DType::F32.decode(bytes));
+        if let Some(cap) = self.locations.loaded.model.architecture().head.cap {
+            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        }
+        Ok(logits)
     }
 
     /// Uploads the embeddings and the positions of the next tokens of a text of `length`.
@@ -199,6 +200,13 @@ impl Decoder {
             let place = lookup.place(tokens, dtype);
             x.write(|out| loaded.read(&rows, &mut out[place.clone()], dtype))?;
             x.write(|out| lookup.scale(&mut out[place.clone()], dtype));
+            self.stream.upload(buffers.x.slice(place.clone()), x, place.start)?;
+        }
+        if let Some(place) = model.ngram_place(tokens) {
+            let tables = loaded.ngram_tables();
+            let text = [&self.text, ids].concat();
+            let rows = tables.pieces([&text[..]].into_iter(), self.text.len());
+            x.write(|out| loaded.read(&rows, &mut out[place.clone()], dtype))?;
             self.stream.upload(buffers.x.slice(place.clone()), x, place.start)?;
         }
         let mut send = |region: Region, host: &HostBuffer, bytes: &[u8]| {
@@ -253,6 +261,7 @@ impl Decoder {
         let text = Decoding {
             cache: buffers.caches[unit].row_range(0..self.text.len()),
             state: buffers.states[unit],
+            capacity: self.capacity,
             logits: buffers.logits.matrix(1, model.architecture().vocabulary, DType::F32),
         };
         model.units[unit].decode(&mut ops, &mut workspace, x, text)

@@ -13,7 +13,8 @@ use crate::units::weights::UnitWeights;
 
 /// The norm, wherever its weight is.
 pub(super) struct LossNorm {
-    pub norm: Norm,
+    /// A mix of gated streams takes its place.
+    norm: Option<Norm>,
     hidden: usize,
 }
 
@@ -33,9 +34,15 @@ pub(super) struct FinalNorm {
 
 impl LossNorm {
     pub fn new(weights: &mut UnitWeights, arch: &Architecture) -> Self {
-        Self {
-            norm: Norm::new(weights, arch, arch.names.final_norm, arch.hidden),
-            hidden: arch.hidden,
+        let norm = || Norm::new(weights, arch, arch.names.final_norm, arch.hidden);
+        Self { norm: arch.streams.is_none().then(norm), hidden: arch.hidden }
+    }
+
+    /// The norm alone, on every row of `x`.
+    pub fn apply(&self, ops: &mut Ops, out: Matrix, x: Matrix) -> Result<()> {
+        match &self.norm {
+            Some(norm) => norm.forward(ops, out, x),
+            None => ops.run(Op::Copy { out, x }),
         }
     }
 
@@ -56,7 +63,7 @@ impl LossNorm {
         x: Matrix,
     ) -> Result<()> {
         ops.run(Op::Gather { out: b.picked, x, rows: ops.batch.loss_rows })?;
-        self.norm.forward(ops, normed, b.picked)
+        self.apply(ops, normed, b.picked)
     }
 
     pub fn backward(
@@ -66,7 +73,10 @@ impl LossNorm {
         dx: Matrix,
         d_normed: Matrix,
     ) -> Result<()> {
-        self.norm.backward(ops, b.norm, Destination::set(b.spare), d_normed, b.picked)?;
+        match &self.norm {
+            Some(norm) => norm.backward(ops, b.norm, Destination::set(b.spare), d_normed, b.picked),
+            None => ops.run(Op::Copy { out: b.spare, x: d_normed }),
+        }?;
         ops.run(Op::Zero { out: dx })?;
         ops.run(Op::Scatter { out: dx, x: b.spare, rows: ops.batch.loss_rows })
     }
@@ -120,6 +130,6 @@ impl Unit for FinalNorm {
     ) -> Result<()> {
         let spare = self.norm.buffers(workspace).spare;
         ops.run(Op::Copy { out: spare, x })?;
-        self.norm.norm.forward(ops, x, spare)
+        self.norm.apply(ops, x, spare)
     }
 }

@@ -40,7 +40,7 @@ impl HeadTile {
         let mut weights = UnitWeights::new(method);
         let buffer = weights.buffer(method.tables().head);
         let place = buffer.rows_of(arch.names.head, arch.vocabulary, arch.hidden, ids.clone());
-        let weight = HeadWeight { place, scale: arch.head.scale };
+        let weight = HeadWeight { place, scale: arch.head.scale, cap: arch.head.cap };
         Self { weights, weight, is_last: ids.end == arch.vocabulary, ids, dtype: precision.dtype() }
     }
 
@@ -61,7 +61,15 @@ impl HeadTile {
             first: self.ids.start,
             labels: ops.batch.labels.row_range(rows.clone()),
             running: ops.carry[Carried::Softmax].row_range(rows.clone()),
+            cap: self.weight.cap,
         }
+    }
+
+    fn figures(&self) -> Crossing {
+        Crossing::new(
+            Carried::Softmax,
+            SoftmaxTile::FIGURES * DType::F32.size() / self.dtype.size(),
+        )
     }
 }
 
@@ -75,11 +83,12 @@ impl Unit for HeadTile {
         flops.repeating(flops.forward, 1.0 - TILE as f64 / row_length)
     }
 
-    fn crossings(&self) -> Vec<Crossing> {
-        let width = SoftmaxTile::FIGURES * DType::F32.size() / self.dtype.size();
-        Vec::from_iter(
-            (self.ids.start > 0).then_some(Crossing::from_unit_before(Carried::Softmax, width)),
-        )
+    fn takes(&self) -> Vec<Crossing> {
+        Vec::from_iter((self.ids.start > 0).then(|| self.figures()))
+    }
+
+    fn gives(&self) -> Vec<Crossing> {
+        Vec::from_iter((self.ids.start == 0).then(|| self.figures()))
     }
 
     fn reserve(&self, workspace: &mut Workspace) {

@@ -15,6 +15,8 @@ pub(super) struct HeadWeight {
     pub place: Place,
     /// What the logits are multiplied by.
     pub scale: f32,
+    /// Their soft cap, which the loss applies.
+    pub cap: Option<f32>,
 }
 
 impl HeadWeight {

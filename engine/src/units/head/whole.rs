@@ -42,7 +42,7 @@ impl LmHead {
         let mut modules = Modules::named(build, &module, arch.hidden, false);
         let adapter = weights.adapt(method.lora(), &mut modules).map(|it| it.times(scale));
         let place = weights.buffer(method.tables().head).stack(modules.weights, arch.hidden);
-        Self { weights, norm, weight: HeadWeight { place, scale }, adapter }
+        Self { weights, norm, weight: HeadWeight { place, scale, cap: arch.head.cap }, adapter }
     }
 
     /// The most loss tokens whose logits exist at once.
@@ -116,6 +116,7 @@ impl Unit for LmHead {
                 weights: own(ops.batch.weights),
                 losses: own(ops.losses()?),
                 scale: ops.loss_weight,
+                cap: self.weight.cap,
             })?;
             if ops.goal != Goal::Output {
                 self.logits_backward(ops, &b, rows)?;
@@ -137,7 +138,7 @@ impl Unit for LmHead {
         text: Decoding,
     ) -> Result<()> {
         let b = self.buffers(workspace);
-        self.norm.norm.forward(ops, b.norm.spare, x)?;
+        self.norm.apply(ops, b.norm.spare, x)?;
         self.logits(ops, &b, text.logits, b.norm.spare)
     }
 }
