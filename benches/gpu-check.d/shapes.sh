@@ -24,8 +24,8 @@ gemma3=('model_type="gemma3_text"' head_dim=256 sliding_window_pattern=2)
 gemma4=('model_type="gemma4_text"' num_hidden_layers=4 num_kv_shared_layers=2 attention_k_eq_v=true
   'layer_types=["sliding_attention", "full_attention", "sliding_attention", "full_attention"]'
   final_logit_softcapping=30 rms_norm_eps=1)
-qwen4=('model_type="qwen4_moe_text"' full_attention_interval=2 num_experts=2 num_experts_per_tok=2
-  'ple_layer_ids=[1]' eos_token_id=0)
+# With no n-grams, whose gate is so steep near zero that bf16 on the CPU would itself fail.
+qwen4=('model_type="qwen4_moe_text"' full_attention_interval=2 num_experts=2 num_experts_per_tok=2)
 
 if [ -n "$tiny" ]; then
   parity_length=12

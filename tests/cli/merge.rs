@@ -90,6 +90,21 @@ fn each_family_keeps_its_names_and_types_and_gives_the_adapters_logits() {
     }
 }
 
+/// The recorded adapters have PEFT's configs. This one has rpipe's own.
+#[test]
+fn each_family_reads_back_a_new_adapter_on_its_default_targets() {
+    for name in FAMILIES {
+        let case = Case::new(name);
+        case.start_afresh();
+        exits(0, &mut case.finetune(&["train.steps=1"]));
+        exits(0, &mut merge(&case, "run"));
+        let config = json(&case, "run/adapter/adapter_config.json");
+        for parameter in config["target_parameters"].as_array().into_iter().flatten() {
+            assert!(parameter.as_str().unwrap().ends_with("_proj"), "{name}: {parameter}");
+        }
+    }
+}
+
 /// Between 1 and 2, bf16's values are 2⁻⁷ apart.
 #[test]
 fn merging_into_bf16_adds_in_f32_and_keeps_small_updates_on_average() {

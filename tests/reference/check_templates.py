@@ -22,7 +22,7 @@ beneath it. Those chats are counted apart.
 
 Some templates strip all reasoning, though their models write it. A turn's text must then be the
 generation prompt, the reasoning, and the template's own text from the answer on. Those too are
-counted apart.
+counted apart, like those that get the empty thought that ends Gemma 4's prompt.
 
 Templates for images, which cannot render a message that is a string, are skipped.
 """
@@ -51,6 +51,7 @@ CONTROL = re.compile(
 )
 # What the model is given starts with GIVEN, and what it should learn to say with SAID.
 WORD = re.compile(r"(?:GIVEN|SAID)\w+")
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 FIELDS = ["reasoning_content", "thinking", "reasoning"]
 CONFIG = {
     "model_type": "llama",
@@ -222,6 +223,8 @@ def judge(tokenizer: Any, texts: dict[str, Json], example: Json, warnings: str) 
     start = max(at for at in range(end) if labels[at] == -100) + 1
     prompt = render(tokenizer, texts[text], prompt=True) or ""
     before = tokenizer.decode(ids[:start])
+    if prompt.endswith(EMPTY_THOUGHT) and before == prompt.removesuffix(EMPTY_THOUGHT):
+        return "the last turn lacks its prompt's empty thought"
     if text.startswith(prompt) and "SAID" not in prompt[len(before) :] and before != prompt:
         closed = render(tokenizer, {**texts[text], "messages": texts[text]["messages"][:-1]})
         if prompt != closed:
@@ -261,6 +264,9 @@ def allowed(
         forms = (spliced(tokenizer, part, text) for part in parts if text not in texts)
         if matched := next(filter(None, forms), None):
             texts[text], verdict = matched, "chats with reasoning put back"
+        before, found, after = text.rpartition(EMPTY_THOUGHT)
+        if found and text not in texts and before + after in texts:
+            texts[text], verdict = texts[before + after], "chats with an empty thought put back"
     return texts, verdict
 
 

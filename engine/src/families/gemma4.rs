@@ -82,7 +82,11 @@ fn filled(config: Config, window: usize) -> Value {
     if filled["rope_parameters"].is_null() {
         filled["rope_parameters"] = json!({
             "sliding_attention": { "rope_theta": 1e4 },
-            "full_attention": { "rope_type": "proportional", "partial_rotary_factor": 0.25 },
+            "full_attention": {
+                "rope_type": "proportional",
+                "partial_rotary_factor": 0.25,
+                "rope_theta": 1e6,
+            },
         });
     }
     filled

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::config::Config;
-use super::{olmo, phi3};
+use super::{gemma4, olmo, phi3};
 use crate::arch::{Architecture, Layer};
 use crate::error::Result;
 
@@ -51,6 +51,13 @@ fn olmo3s_rope_scaling_is_added_to_the_keys_of_its_full_layers() {
     let both = layers(olmo::olmo3, json!({ "rope_parameters": by_type, "rope_scaling": yarn }));
     assert!(both == layers(olmo::olmo3, json!({ "rope_theta": 300.0, "rope_scaling": yarn })));
     assert!(both != layers(olmo::olmo3, json!({ "rope_scaling": yarn })));
+}
+
+#[test]
+fn gemma4s_default_ropes_do_not_follow_a_top_level_theta() {
+    let with =
+        |theta| layers(gemma4::unified, json!({ "num_key_value_heads": 1, "rope_theta": theta }));
+    assert!(with(json!(50.0)) == with(Value::Null));
 }
 
 fn wrapper(model_type: &str, outer: Value, inner: Value) -> Architecture {

@@ -8,7 +8,7 @@ use crate::adapters::lora::{self, Lora, TargetModules};
 use crate::arch::names::weight_of;
 use crate::error::{Error, Result};
 use crate::families::names::{
-    ATTENTION_MODULES, GATE_UP, HEAD_MODULE, IN_EXPERTS, ends_with, last_part, unfused_names,
+    ATTENTION_MODULES, GATE_UP, HEAD_MODULE, ends_with, is_router, last_part, unfused_names,
     within_feed_forward,
 };
 
@@ -87,7 +87,7 @@ impl Model {
         let modules =
             self.shortest(modules, |it| if is_ambiguous(it) { it } else { last_part(it) });
         let parameters = self.shortest(parameters, |it| within_feed_forward(it).unwrap_or(it));
-        let weight = |name: String| if name.contains(IN_EXPERTS) { name } else { weight_of(&name) };
+        let weight = |name: String| if is_router(&name) { weight_of(&name) } else { name };
         let parameters = parameters.into_iter().map(weight).collect();
         PeftTargets { modules, parameters, shares_table: self.shares_table() }
     }

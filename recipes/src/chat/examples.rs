@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use minijinja::Value;
 
-use super::messages::{END_THINK, THINK, tagged};
+use super::messages::{EMPTY_THOUGHT, END_THINK, THINK, tagged};
 use super::targets::{AssistantTurn, Omission, RenderedChat, TurnFormat, lacks_a_tool};
 use super::template::{Ending, variable};
 use super::{Chat, Message, python};
@@ -26,6 +26,16 @@ pub(crate) struct Rendered {
     pub trains_all: bool,
     /// The bytes that are not trained in either case, in order.
     pub masked: Vec<Range<usize>>,
+}
+
+impl Rendered {
+    /// Puts in more of the prompt, before the turn that starts at byte `at`.
+    fn insert(&mut self, at: usize, prompt: &str) {
+        self.text.insert_str(at, prompt);
+        for range in self.turns.iter_mut().chain(&mut self.masked).filter(|it| it.start >= at) {
+            *range = range.start + prompt.len()..range.end + prompt.len();
+        }
+    }
 }
 
 /// A chat, as it is given and as its template reads it.
@@ -94,9 +104,16 @@ impl TurnFormat {
         if trains_all || texts.is_empty() || whole.turns.iter().any(stays) {
             let moved = whole.turns.iter().filter(|turn| is_apart[turn.message]);
             let moved = Vec::from_iter(moved.map(|turn| turn.bytes.clone()));
+            let question = messages.iter().rposition(|message| message.role == "user");
+            let answer = whole.turns.iter().find(|turn| Some(turn.message) > question);
+            let unprompted = answer.filter(|turn| self.lacks_empty_thought(&whole.text, turn));
+            let unprompted = unprompted.map(|turn| turn.bytes.start);
             let mut text = rendered(whole, suited.given, stays, trains_all)?;
             text.masked.extend(moved);
             text.masked.sort_by_key(|range| range.start);
+            if let Some(start) = unprompted {
+                text.insert(start, EMPTY_THOUGHT);
+            }
             texts.push(text);
         }
         Ok((texts, losses))

@@ -12,6 +12,9 @@ const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "i
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 pub(super) const THINK: &str = "<think>";
 pub(super) const END_THINK: &str = "</think>";
+/// What starts Gemma 4's reasoning, and what its prompt ends with to rule reasoning out.
+pub(super) const CHANNEL: &str = "<|channel>";
+pub(super) const EMPTY_THOUGHT: &str = "<|channel>thought\n<channel|>";
 const EXAMPLE: &str = r#"write each message like {"role": "user", "content": "Hello"}"#;
 const MOST_MESSAGES: usize = 10_000;
 

@@ -10,7 +10,7 @@ use minijinja::Value;
 use super::capabilities::Capabilities;
 use super::end_markers::shared_start;
 use super::marked::{Marked, Shadow, by_message};
-use super::messages::THINK;
+use super::messages::{CHANNEL, EMPTY_THOUGHT, THINK};
 use super::template::{Ending, Template, variable};
 use super::{Message, end_markers};
 use crate::tokenizer::Tokenizer;
@@ -66,6 +66,8 @@ pub(crate) struct TurnFormat {
     prompt_len: usize,
     /// Whether that prompt ends inside a reasoning block.
     opens_reasoning: bool,
+    /// Whether it ends with an [`EMPTY_THOUGHT`].
+    has_empty_thought: bool,
     /// The header, for a template that ignores `add_generation_prompt` and so never prompts.
     unprompted: String,
     /// The ways a turn ends. Some templates end the last turn, or a tool call, differently.
@@ -123,6 +125,7 @@ impl TurnFormat {
             header,
             prompt_len,
             opens_reasoning,
+            has_empty_thought: prompted.ends_with(EMPTY_THOUGHT),
             unprompted,
             end_markers,
         })
@@ -208,6 +211,12 @@ impl TurnFormat {
         Ok(RenderedChat { text: shadow.render.text, turns, content_ends, losses })
     }
 
+    /// Whether the prompt for a turn that follows a user's would end with an empty thought that it lacks.
+    pub(super) fn lacks_empty_thought(&self, text: &str, turn: &AssistantTurn) -> bool {
+        let (before, own) = text.split_at(turn.bytes.start);
+        self.has_empty_thought && before.ends_with(&self.header) && !own.starts_with(CHANNEL)
+    }
+
     /// Where a turn starts, given the `prompt` for it.
     fn start_by_prompt(&self, whole: &WholeRender, prompt: &Marked) -> Option<usize> {
         let mut ends = prompt.ends.iter().rev();
@@ -215,7 +224,12 @@ impl TurnFormat {
             ends.find_map(|end| Some((end.at, (*whole.content_ends.get(end.message)?)?)));
         let (in_prompt, in_whole) = shared_marker.unwrap_or((0, 0));
         let lead = format!("{}{}", &prompt.text[in_prompt..], self.unprompted);
-        let shared = shared_start(&lead, &whole.marked.text[in_whole..]);
+        let mut shared = shared_start(&lead, &whole.marked.text[in_whole..]);
+        // Other control tokens start as that of the thought does.
+        let bare = lead.strip_suffix(EMPTY_THOUGHT).map(str::len);
+        if let Some(bare) = bare.filter(|bare| shared < bare + CHANNEL.len()) {
+            shared = shared.min(bare);
+        }
         // The prompt may open a reasoning block that the turn lacks, but may differ no earlier.
         let optional = self.prompt_len.saturating_sub(self.header.len());
         (lead.len() - shared <= optional).then_some(in_whole + shared)

@@ -97,6 +97,19 @@ fn an_empty_block_after_a_prompt_that_opens_reasoning_is_reported_until_thinking
 }
 
 #[test]
+fn the_last_answer_follows_the_empty_thought_that_ends_its_prompt() {
+    let job = stripping("{{ '<|channel>thought\\n<channel|>' }}");
+    let dataset = job.dataset(&[chat(&["q", "a", "r", "<|b"])], &[]).unwrap();
+    assert_eq!(
+        texts(&dataset),
+        [
+            "<turn>u:q<end><turn>a:«a<end>»<turn>u:r<end><turn>a:<|channel>thought\n<channel|>«<|b<end>»"
+        ]
+    );
+    warned(&dataset, &[]);
+}
+
+#[test]
 fn reasoning_that_has_no_place_is_reported() {
     let rows = [reasoned(&["q", "a"], &[(1, "x")])];
     for job in [Job::with_template(TEMPLATE), stripping("<think></think>")] {
