@@ -8,7 +8,11 @@ over 0.5% from f32, or if training gains less than 10%, which would make that an
 # of 1e-3 for LoRA and 1e-4 in full. transformers loads the result in f32, and scores the answers
 # of the first 100 test rows. On a Zen 5:
 #
-# FIGURES
+#                 f32      INT8
+#   LoRA, 135M    0.8330   0.8340   +0.12%
+#   Full, 135M    0.8233   0.8238   +0.06%
+#   LoRA, 360M    0.6411   0.6399   -0.19%
+#   Full, 360M    0.6430   0.6441   +0.18%
 
 import argparse
 import json

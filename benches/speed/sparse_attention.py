@@ -8,7 +8,11 @@ The benchmark fails if the time for each query and key that meet grows by over a
 # weights scatter the chosen blocks, which is the worst case. Each length's shortest step counts. On
 # a Zen 5:
 #
-# FIGURES
+#   Tokens    Pairs          A step    Peak memory
+#   8,192     14.7 million   4.26 s    0.53 GiB
+#   32,768    65.1 million   21.49 s   1.99 GiB
+#
+# A pair takes 1.14 times as long in the longer row, whose keys and values no longer fit a cache.
 
 import argparse
 import json

@@ -10,7 +10,7 @@ transformers, and 12 GiB of disk.
 # are random, so no row of the table is met twice. All of the time in which the host embeds tokens
 # counts, by the run's trace, whether or not a worker waits for it. On a Zen 5:
 #
-# FIGURES
+#   Lookups take 0.36 s of a step's 11.95, or 3.0%, and the process peaks at 1.94 GiB.
 
 import argparse
 import json
@@ -54,7 +54,7 @@ def main() -> None:
         run([*map(str, tool), json.dumps(KEYS)])
         steps, peak = finetune(given.rpipe, folder, recipe)
         events = json.loads((folder / "run/trace.json").read_text())["traceEvents"]
-    lookups = sum(it["dur"] for it in events if it["name"].startswith("embed ")) / 1e6
+    lookups = sum(it["dur"] for it in events if it["name"] == "embed") / 1e6
     seconds = sum(step["seconds"] for step in steps)
     share = lookups / seconds
     print(f"lookups take {lookups / STEPS:.3f} s of a step's {seconds / STEPS:.2f}: {share:.1%}")

@@ -129,7 +129,8 @@ class CutModel:
 
     def finetune(self, rows: Rows, is_int8: bool, bench: Bench) -> Sides:
         rows = replace(rows, vocabulary=self.vocabulary)
-        kernels = [EXPERT_KERNELS] if "a3b" in self.shape else []
+        # With 256 adapted experts, the eager kernel takes minutes for a step.
+        kernels = [EXPERT_KERNELS[1:]] if "a3b" in self.shape else []
         return Job(str(self.folder(bench)), rows, is_int8=is_int8).finetune(bench, *kernels)
 
     def cases(self, job: str) -> list[Case]:

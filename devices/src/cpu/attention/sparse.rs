@@ -10,6 +10,7 @@ use super::{AttentionProblem, KeyValue, KvHead};
 use crate::Write::{self, Add, Set};
 use crate::cpu::matmul::{Factor, InCache, Right};
 use crate::cpu::pieces;
+use crate::cpu::prefetch::Lines;
 use crate::cpu::simd::{self, LANES, vectorized, with_scratch};
 use crate::cpu::view::MatrixView;
 use crate::{AttentionOperands, ChooseBlocks, KEY_BLOCK};
@@ -104,12 +105,19 @@ impl SparseQuery<'_> {
         }
     }
 
+    /// Loads the rows of such a `lot` of its keys, and asks for the next lot's: no hardware foresees those.
     #[inline(always)]
-    fn gather(&self, from: MatrixView, keys: &[usize], to: &mut [f32]) {
+    fn gather(&self, from: MatrixView, lot: usize, to: &mut [f32]) {
         let KvHead { problem, first_token, past, index, .. } = self.head;
         let first = first_token + problem.past() - past;
+        let cols = index * problem.dim..(index + 1) * problem.dim;
+        let keys = &self.keys[lot * GATHERED..];
+        let mut later = keys.iter().skip(GATHERED).map(|key| first + key);
         for (key, row) in keys.iter().zip(to.chunks_exact_mut(problem.row_stride())) {
-            from.load(first + key, index * problem.dim, &mut row[..problem.dim]);
+            if let Some(next) = later.next() {
+                Lines::of(from.part(next..next + 1, cols.clone())).fetch(usize::MAX);
+            }
+            from.load(first + key, cols.start, &mut row[..problem.dim]);
         }
     }
 
@@ -198,8 +206,8 @@ fn attend(token: &SparseQuery, scratch: &mut SparseScratch) {
     let columns = problem.head_columns();
     token.load(problem.q, q);
     scores.resize(token.keys.len() * columns, 0.0);
-    for (keys, scores) in token.keys.chunks(GATHERED).zip(scores.chunks_mut(GATHERED * columns)) {
-        token.gather(problem.k, keys, gathered);
+    for (lot, scores) in scores.chunks_mut(GATHERED * columns).enumerate() {
+        token.gather(problem.k, lot, gathered);
         token.dots(scores, problem.scale, gathered, q);
     }
     largest.fill(f32::MIN);
@@ -216,8 +224,8 @@ fn attend(token: &SparseQuery, scratch: &mut SparseScratch) {
         }
     }
     out.fill(0.0);
-    for (keys, weights) in token.keys.chunks(GATHERED).zip(scores.chunks(GATHERED * columns)) {
-        token.gather(problem.v, keys, gathered);
+    for (lot, weights) in scores.chunks(GATHERED * columns).enumerate() {
+        token.gather(problem.v, lot, gathered);
         token.add_weighted(out, 1.0, token.weights(weights).t(), gathered);
     }
     let rows = out.chunks_exact_mut(problem.row_stride());
@@ -360,12 +368,12 @@ impl SparseSweep<'_> {
             lse[column] = problem.lse.get(head, token.row);
         }
         dq.fill(0.0);
-        for keys in token.keys.chunks(GATHERED) {
+        for (lot, keys) in token.keys.chunks(GATHERED).enumerate() {
             let weights = &mut weights[..keys.len() * columns];
             let d_scores = &mut d_scores[..keys.len() * columns];
-            token.gather(problem.k, keys, gathered.k);
+            token.gather(problem.k, lot, gathered.k);
             token.dots(weights, scale, gathered.k, q);
-            token.gather(problem.v, keys, gathered.v);
+            token.gather(problem.v, lot, gathered.v);
             token.dots(d_scores, 1.0, gathered.v, d_out);
             for (weights, d_scores) in
                 weights.chunks_exact_mut(columns).zip(d_scores.chunks_exact_mut(columns))
