@@ -1,6 +1,6 @@
 """Times rpipe beside the fastest peer, on a small and a large input for each job, in one table.
 
-    pip install torch transformers peft datasets accelerate bitsandbytes
+    pip install torch transformers peft trl datasets accelerate bitsandbytes
     cargo build --release --features burn --bins --examples
     python benches/compare.py [JOB ...] [--size small|large]
 
@@ -16,11 +16,11 @@ from pathlib import Path
 # Run by its path, a script has only its own folder to import from.
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from benches.suite import commands, library, training
+from benches.suite import commands, generation, library, objectives, training
 from benches.suite.contest import HEADER, Bench, processor
 from benches.support import harness
 
-CASES = [*training.CASES, *commands.CASES, *library.CASES]
+CASES = [*training.CASES, *objectives.CASES, *generation.CASES, *commands.CASES, *library.CASES]
 JOBS = list(dict.fromkeys(case.job for case in CASES))
 
 

@@ -15,8 +15,16 @@ pub struct Error {
     problem: String,
     help: Option<String>,
     restart: Option<Box<Restart>>,
-    is_write_failure: bool,
+    recovery: Recovery,
     source: Option<Arc<io::Error>>,
+}
+
+/// What a run can do about an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Recovery {
+    None,
+    Retry,
+    Checkpoint,
 }
 
 impl std::fmt::Display for Error {
@@ -75,14 +83,14 @@ impl Error {
             problem,
             help: None,
             restart: None,
-            is_write_failure: false,
+            recovery: Recovery::None,
             source: None,
         }
     }
 
     /// A failure that may pass, as when a full disk is cleared.
     pub(crate) fn write_failure(problem: String) -> Self {
-        Self { is_write_failure: true, ..Self::failure(problem) }
+        Self { recovery: Recovery::Retry, ..Self::failure(problem) }
     }
 
     /// The same as a failure to save `place`.
@@ -101,7 +109,16 @@ impl Error {
     }
 
     pub(crate) fn is_write_failure(&self) -> bool {
-        self.is_write_failure
+        self.recovery == Recovery::Retry
+    }
+
+    /// A failure of the user's reward, which leaves the trainer sound.
+    pub(crate) fn reward_failure(problem: String, help: &str) -> Self {
+        Self { recovery: Recovery::Checkpoint, help: Some(help.into()), ..Self::failure(problem) }
+    }
+
+    pub(crate) fn is_reward_failure(&self) -> bool {
+        self.recovery == Recovery::Checkpoint
     }
 
     /// The same, with `help` after any that it has.

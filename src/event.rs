@@ -80,6 +80,17 @@ pub enum Event<'a> {
         /// Rows in all.
         total: usize,
     },
+    /// DPO or KTO is scoring its rows on the model that the run starts from.
+    #[non_exhaustive]
+    ScoringReference {
+        /// Batches so far.
+        done: usize,
+        /// Batches in all.
+        total: usize,
+    },
+    /// A run is answering a few held-out prompts for its report.
+    #[non_exhaustive]
+    Sampling {},
     /// An evaluation has ended, and is in the run's metrics.
     #[non_exhaustive]
     Evaluated {

@@ -51,8 +51,9 @@ impl<'a> Example<'a> {
         self.labels.iter().enumerate().map(|(at, label)| at > 0 && label.is_some())
     }
 
-    pub(crate) fn from_data(example: rpipe_recipes::Example) -> Self {
-        Self::owned(example.input_ids, example.labels)
+    /// A pair gives two.
+    pub(crate) fn all_of(example: rpipe_recipes::Example) -> Vec<Self> {
+        example.sequences().into_iter().map(|it| Self::owned(it.input_ids, it.labels)).collect()
     }
 
     pub(crate) fn for_engine(&self) -> rpipe_engine::Example<'_> {

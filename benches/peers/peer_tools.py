@@ -94,9 +94,26 @@ def cut_model(folder: str, tokenizer: str, shape: str, keys: str) -> None:
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
+def answers(model: str, prompts: str, max_tokens: str, dtype: str, cache: str) -> int:
+    """Loads a model, and answers greedily in one batch. Returns the answers' count of tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(model, padding_side="left")
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+    chats = [json.loads(line)["prompt"] for line in Path(prompts).read_text().splitlines()]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    with torch.inference_mode():
+        texts = loaded.generate(
+            **batch, do_sample=False, max_new_tokens=int(max_tokens), cache_implementation=cache
+        )
+    end = tokenizer.eos_token_id
+    written = texts[:, batch["input_ids"].shape[1] :].tolist()
+    return sum(ids.index(end) + 1 if end in ids else len(ids) for ids in written)
+
+
 def main() -> None:
     tools: list[Callable[..., int | None]] = [merge, data, shards, huge_row, estimate]
-    tools += [mixture, cut_model]
+    tools += [mixture, cut_model, answers]
     name, *arguments = sys.argv[1:]
     start = time.perf_counter()
     result = next(tool for tool in tools if tool.__name__ == name)(*arguments)

@@ -35,12 +35,32 @@ class Rows:
         return path
 
 
-def write_chats(path: Path, megabytes: int) -> Path:
-    """Chats of one to four exchanges, in sentences drawn from Python's own manual."""
+def manual_sentences() -> list[str]:
+    """Those of Python's own manual."""
     from pydoc_data.topics import topics
 
     sentences = re.split(r"(?<=\.) ", " ".join(" ".join(topics.values()).split()))
-    sentences = [sentence for sentence in sentences if len(sentence) < 400]
+    return [sentence for sentence in sentences if len(sentence) < 400]
+
+
+def write_questions(path: Path, count: int, answer_sentences: int = 0) -> Path:
+    """Prompts that ask about one of the manual's sentences; with two answers, if those have any."""
+    sentences = manual_sentences()
+    draw = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(count):
+            question = f"Explain this, with an example: {draw.choice(sentences)}"
+            row = {"prompt": [{"role": "user", "content": question}]}
+            for side in ("chosen", "rejected") if answer_sentences else ():
+                said = draw.choices(sentences, k=draw.randint(1, answer_sentences))
+                row[side] = [{"role": "assistant", "content": " ".join(said)}]
+            file.write(json.dumps(row) + "\n")
+    return path
+
+
+def write_chats(path: Path, megabytes: int) -> Path:
+    """Chats of one to four exchanges, in sentences drawn from the manual."""
+    sentences = manual_sentences()
     draw = random.Random(0)
 
     def message(role: str, most: int) -> dict[str, str]:

@@ -161,6 +161,7 @@ impl Run {
             loss_token_share: 1.0,
             longest_row: self.row_length,
             about_longest_row: None,
+            rollouts: None,
         };
         let delayed = self.mode == Mode::FullDelayed;
         let mode = if delayed { UpdateMode::Delayed } else { UpdateMode::Exact };

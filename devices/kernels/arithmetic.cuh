@@ -2,6 +2,7 @@
 //
 // `kernels.cu` includes this once for each type, so none of these files has an include guard.
 
+#include "cached_attention.cuh"
 #include "column_sums.cuh"
 #include "dequantize.cuh"
 #include "elementwise.cuh"

@@ -1,5 +1,7 @@
 //! The operands of the gated delta rule, which is the linear attention of Gated DeltaNet.
 
+use std::ops::Range;
+
 use crate::Matrix;
 
 /// The tokens of an example that are taken at once.
@@ -84,6 +86,25 @@ impl DeltaRuleOperands {
     /// a chunk apart, so each has its own.
     pub fn state_slot(token: usize) -> usize {
         token / DELTA_CHUNK - 1
+    }
+
+    /// For some of its `tokens` alone, which go on from the `carried` state.
+    pub fn continuing(self, tokens: Range<usize>, carried: Matrix) -> Self {
+        let own = |matrix: Matrix| matrix.row_range(tokens.clone());
+        Self {
+            out: own(self.out),
+            q: own(self.q),
+            k: own(self.k),
+            v: own(self.v),
+            a: own(self.a),
+            b: own(self.b),
+            inverses: own(self.inverses),
+            updates: own(self.updates),
+            states: self.states.row_range(0..Self::state_slots(tokens.len()) * self.v.cols),
+            carried: Some(carried),
+            bounds: own(self.bounds),
+            ..self
+        }
     }
 
     pub(crate) fn heads(&self) -> usize {

@@ -80,6 +80,8 @@ pub struct Tiling {
     pub width_multiple: usize,
     /// The most bytes of experts' packed weights that are unpacked for one grouped GEMM.
     pub unpacked_bytes: usize,
+    /// Whether a row's result depends on its GEMM's shape. Decoding then keeps shapes independent of the batch.
+    pub sums_follow_shape: bool,
 }
 
 impl Tiling {
@@ -89,10 +91,16 @@ impl Tiling {
         trained_tokens: 512,
         width_multiple: 1,
         unpacked_bytes: 8 << 20,
+        sums_follow_shape: false,
     };
     /// For cuBLAS, whose fastest kernels need rows of whole 16 bytes.
-    pub const TENSOR_CORES: Self =
-        Self { trained_tokens: 2048, width_multiple: 8, unpacked_bytes: 256 << 20, ..Self::SMALL };
+    pub const TENSOR_CORES: Self = Self {
+        trained_tokens: 2048,
+        width_multiple: 8,
+        unpacked_bytes: 256 << 20,
+        sums_follow_shape: true,
+        ..Self::SMALL
+    };
 }
 
 impl Nominal {
@@ -156,6 +164,8 @@ pub struct Needs {
     pub has_dropout: bool,
     /// Whether it is trained or scored, rather than only decoded.
     pub has_backward: bool,
+    /// Whether it generates text.
+    pub decodes: bool,
     /// Whether every weight is trained, rather than an adapter.
     pub is_full: bool,
 }
@@ -206,6 +216,7 @@ impl Needs {
             has_scaled_outputs: false,
             has_dropout: false,
             has_backward: true,
+            decodes: false,
             is_full: false,
         }
     }

@@ -1,7 +1,7 @@
 //! The operands of a mixture's operations. Its tokens are sorted by expert on the device, and only the
 //! device knows how many each expert has, so the host never waits.
 
-use crate::{GateActivation, Matrix, Stack, Write};
+use crate::{GateActivation, Matrix, Stack, Sums, Write};
 
 /// In a table of indices, a place that holds none.
 pub const NO_INDEX: u32 = u32::MAX;
@@ -65,6 +65,8 @@ pub struct GroupedMatMul {
     pub write: Write,
     /// Whose rows are whose.
     pub groups: RowGroups,
+    /// [`Sums::F32`] or [`Sums::FewRows`].
+    pub sums: Sums,
 }
 
 /// The activation `g · sigmoid(slope · g) · (u + 1)`, where `g` is the even columns, at most `limit`,

@@ -150,6 +150,13 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    /// Its bytes. Panics unless it is dense.
+    pub fn region(self) -> Region {
+        assert_eq!(self.stride, self.cols, "{self:?} is not dense");
+        let Self { owner, address, rows, cols, dtype, .. } = self;
+        Region { owner, address, bytes: rows * cols * dtype.size() }
+    }
+
     /// Its height.
     pub fn rows(self) -> usize {
         self.rows

@@ -87,6 +87,9 @@ pub enum Op {
     Rope { x: Matrix, angles: Matrix, head_dim: usize, turn: Rotation },
     /// Writes `out` and `lse`.
     Attention(AttentionOperands),
+    /// The same for the newest token of each of several texts, whose keys and values lie in one cache.
+    /// `bounds` has each text's rows of `k` and `v`, its query's own included. Nothing is `chosen`.
+    CachedAttention(AttentionOperands),
     /// Writes `dq`, `dk` and `dv`, given all of `forward` and its output's gradient `d_out`.
     /// `delta` is scratch, shaped as `lse`.
     AttentionBackward {
@@ -199,6 +202,9 @@ pub enum Sums {
     F32,
     /// f16 will do, which doubles a GeForce card's rate. Only if the factors and the output are f16.
     F16,
+    /// f32, where `a` has a few tokens and `b` is transposed weights. The CPU then reads those in place,
+    /// and sums in another order. As ever there, no row of `a` changes another's result.
+    FewRows,
 }
 
 impl Sums {
@@ -426,6 +432,7 @@ impl Op {
             Self::Curve { .. } => "curve",
             Self::CurveBackward { .. } => "curve_backward",
             Self::Attention(_) => "attention",
+            Self::CachedAttention(_) => "cached_attention",
             Self::AttentionBackward { .. } => "attention_backward",
             Self::DeltaRule(_) => "delta_rule",
             Self::DeltaRuleBackward { .. } => "delta_rule_backward",

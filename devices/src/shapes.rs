@@ -176,7 +176,7 @@ impl Op {
                     && (k, a.dtype) == (inner, b.dtype)
                     && k > 0
                     && (is(out, m, n, a.dtype) || is(out, m, n, DType::F32))
-                    && (sums == Sums::F32 || out.dtype == DType::F16)
+                    && (sums != Sums::F16 || out.dtype == DType::F16)
             }
             Self::LoraBackward(lora) => {
                 lora.matmuls().iter().all(|matmul| matmul.check(owner, role).is_ok())
@@ -360,6 +360,7 @@ impl Op {
                     && (packing == Packing::Fp8Run || weights.is_multiple_of(packing.group()))
                     && packs(runs, packing, weights, groups)
             }
+            Self::CachedAttention(operands) => attention(operands) && operands.chosen.is_none(),
             Self::Sink { out, lse, sinks } => sunk(out, lse, sinks),
             Self::SinkBackward { d_sinks, d_out, out, lse, sinks } => {
                 sunk(out, lse, sinks) && like(d_out, out) && is(d_sinks, 1, sinks.cols, DType::F32)

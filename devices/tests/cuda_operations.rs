@@ -19,32 +19,32 @@ fn check_all(precision: Precision, count: usize) -> GpuReport {
 
 #[test]
 fn every_operation_matches_the_cpu_in_bf16() {
-    let gpu = check_all(Precision::Bf16, 55);
-    assert_eq!(gpu.kernels.len(), 76, "every kernel ran: {gpu:?}");
+    let gpu = check_all(Precision::Bf16, 56);
+    assert_eq!(gpu.kernels.len(), 77, "every kernel ran: {gpu:?}");
     assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 22, ..PerMatmul::default() });
 }
 
 #[test]
 fn every_operation_matches_the_cpu_in_f16() {
-    let gpu = check_all(Precision::F16, 55);
+    let gpu = check_all(Precision::F16, 56);
     let own = gpu.kernels.keys().filter(|name| name.ends_with("_f16"));
-    assert_eq!((gpu.kernels.len(), own.count()), (76, 68), "every kernel ran: {gpu:?}");
+    assert_eq!((gpu.kernels.len(), own.count()), (77, 69), "every kernel ran: {gpu:?}");
     let products = PerMatmul { f16: 11, f16_with_f32_sums: 23, ..PerMatmul::default() };
     assert_eq!(gpu.products_by_kind, products);
 }
 
 #[test]
 fn every_operation_matches_the_cpu_in_fp8() {
-    let gpu = check_all(Precision::Fp8, 59);
-    assert_eq!(gpu.kernels.len(), 86, "every kernel ran: {gpu:?}");
+    let gpu = check_all(Precision::Fp8, 60);
+    assert_eq!(gpu.kernels.len(), 87, "every kernel ran: {gpu:?}");
     assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 22, fp8: 13, ..PerMatmul::default() });
 }
 
 /// The CPU's own tests hold each of its kernels to plain loops.
 #[test]
 fn every_operation_matches_the_cpu_in_int8_and_its_sums_exactly() {
-    let gpu = check_all(Precision::Int8, 59);
-    assert_eq!(gpu.kernels.len(), 82, "every kernel ran: {gpu:?}");
+    let gpu = check_all(Precision::Int8, 60);
+    assert_eq!(gpu.kernels.len(), 83, "every kernel ran: {gpu:?}");
 }
 
 #[test]

@@ -47,6 +47,43 @@ pub(crate) struct MicroBatch {
     /// For an app's own layers, the examples' values, which take the place of an embedding's.
     pub inputs: Vec<f32>,
     expected: Vec<f32>,
+    /// How many of the step's examples come before it.
+    pub first_example: usize,
+    /// Only while text is generated.
+    pub decoded: Option<Decoded>,
+}
+
+/// The newest tokens of some texts that are being generated.
+#[derive(Debug)]
+pub(crate) struct Decoded {
+    /// Which of the layout's groups of texts they are in.
+    pub group: usize,
+    /// Whether it has one token of each text, and then any padding. Otherwise it has pieces of prompts.
+    pub is_step: bool,
+    pub pieces: Vec<TextPiece>,
+    /// In a step: see [`BatchView::cache_rows`].
+    pub cache_rows: Vec<[u32; 3]>,
+}
+
+/// Consecutive tokens of one text.
+#[derive(Debug)]
+pub(crate) struct TextPiece {
+    /// Which of its group's caches the text has.
+    pub slot: usize,
+    /// The text, up to the end of the piece.
+    pub ids: Vec<u32>,
+    /// The position of the piece's first token.
+    pub first: usize,
+    /// The length of the whole text so far, on which RoPE may depend.
+    pub length: usize,
+    /// The slots of the same prompt, which get a copy of its caches.
+    pub forks: Vec<usize>,
+}
+
+impl TextPiece {
+    pub fn positions(&self) -> Range<usize> {
+        self.first..self.ids.len()
+    }
 }
 
 /// A micro-batch's description, on a device.
@@ -65,6 +102,23 @@ pub(crate) struct BatchView {
     /// f32 `[loss_tokens, Widths::expected]`.
     #[cfg_attr(not(feature = "burn"), expect(dead_code))]
     pub expected: Matrix,
+    /// In a step of decoding, u32 `[tokens, 3]`: the start and the end of each text in the KV cache, and
+    /// its newest row.
+    pub cache_rows: Matrix,
+}
+
+/// A text, of which a micro-batch has the tokens from `first` on. In the end it has `length`.
+pub(crate) struct TextSpan<'a> {
+    pub ids: &'a [u32],
+    pub first: usize,
+    pub length: usize,
+}
+
+/// The text of a row that only pads a step of decoding.
+const PADDING: &[u32] = &[0];
+
+fn tokens_of(examples: &[Example]) -> usize {
+    examples.iter().map(|example| example.input_ids.len()).sum()
 }
 
 /// Groups rows in order, up to `limit` tokens. A longer row goes alone.
@@ -127,12 +181,29 @@ pub(crate) fn check(examples: &[Example], vocabulary: usize, longest: usize) -> 
     Ok(())
 }
 
+/// Refuses runs of `size` examples that are not whole, or that no micro-batch could hold.
+pub(crate) fn check_groups(examples: &[Example], size: usize, longest: usize) -> Result<()> {
+    if size == 0 || !examples.len().is_multiple_of(size) {
+        let problem = format!("{} examples do not make groups of {size}", examples.len());
+        return Err(Error::setup(problem, "give whole groups"));
+    }
+    match examples.chunks(size).map(tokens_of).enumerate().find(|(_, tokens)| *tokens > longest) {
+        Some((index, tokens)) => Err(Error::setup(
+            format!(
+                "group {index} of the batch has {tokens} tokens, and the run was planned for {longest}"
+            ),
+            "set data.max_length to the tokens of the longest group",
+        )),
+        None => Ok(()),
+    }
+}
+
 /// The bytes that travel with a micro-batch of this size.
 pub(crate) fn payload(widths: Widths, dtype: DType, tokens: usize, loss_tokens: usize) -> Payload {
     Payload {
         activation: tokens * widths.activation.width() * dtype.size(),
         batch: BumpAllocator::measure(|allocator| {
-            BatchView::allocate(allocator, widths, tokens, loss_tokens)
+            BatchView::allocate(allocator, widths, tokens, loss_tokens, 0)
         }),
         losses: loss_tokens.max(1) * size_of::<[f32; 2]>(),
     }
@@ -144,6 +215,7 @@ impl BatchView {
         widths: Widths,
         tokens: usize,
         loss_tokens: usize,
+        decoded_tokens: usize,
     ) -> Self {
         Self {
             angles: allocator.matrix(tokens, widths.angles, DType::F32),
@@ -152,6 +224,7 @@ impl BatchView {
             labels: allocator.matrix(loss_tokens, 1, DType::U32),
             weights: allocator.matrix(loss_tokens, 1, DType::F32),
             expected: allocator.matrix(loss_tokens, widths.expected, DType::F32),
+            cache_rows: allocator.matrix(decoded_tokens, 3, DType::U32),
         }
     }
 }
@@ -159,11 +232,19 @@ impl BatchView {
 impl MicroBatch {
     /// Cuts a step's checked examples into micro-batches of up to `limit` tokens.
     pub fn pack(examples: &[Example], limit: usize) -> Vec<Self> {
+        Self::pack_groups(examples, 1, limit)
+    }
+
+    /// The same, with each run of `size` examples in one micro-batch.
+    pub fn pack_groups(examples: &[Example], size: usize, limit: usize) -> Vec<Self> {
         let mut first_token = 0;
-        let groups = group(examples.iter().map(|example| example.input_ids.len()), limit);
+        let groups = group(examples.chunks(size).map(tokens_of), limit);
         let pack = |group: Range<usize>| {
-            let mut micro = Self { first_token, ..Self::default() };
-            examples[group].iter().for_each(|example| micro.push(example));
+            let first_example = group.start * size;
+            let mut micro = Self { first_token, first_example, ..Self::default() };
+            examples[first_example..group.end * size]
+                .iter()
+                .for_each(|example| micro.push(example));
             first_token += micro.tokens();
             micro
         };
@@ -188,9 +269,23 @@ impl MicroBatch {
                 weights: vec![1.0; count],
                 inputs: part(inputs),
                 expected: part(expected),
+                ..Self::default()
             }
         };
         (0..examples).step_by(limit).map(pack).collect()
+    }
+
+    /// Of these pieces, and any padding that they have rows of the cache for.
+    pub fn of_texts(decoded: Decoded) -> Self {
+        let mut micro = Self::default();
+        for piece in &decoded.pieces {
+            micro.ids.extend(&piece.ids[piece.first..]);
+            micro.bounds.resize(micro.ids.len(), [0, piece.ids.len() as u32]);
+        }
+        let tokens = micro.ids.len().max(decoded.cache_rows.len());
+        micro.ids.resize(tokens, PADDING[0]);
+        micro.bounds.resize(tokens, [0, 1]);
+        Self { decoded: Some(decoded), ..micro }
     }
 
     fn push(&mut self, example: &Example) {
@@ -219,10 +314,40 @@ impl MicroBatch {
         self.bounds.chunk_by(PartialEq::eq).map(<[_]>::len)
     }
 
-    /// The tokens of each.
-    pub fn texts(&self) -> impl Iterator<Item = &[u32]> {
+    /// How many loss tokens each has.
+    pub fn loss_tokens_by_row(&self) -> impl Iterator<Item = usize> {
+        let before = |token: u32| self.loss_rows.partition_point(|&row| row < token);
         let rows = self.bounds.chunk_by(PartialEq::eq).map(|row| row[0]);
-        rows.map(|[start, end]| &self.ids[start as usize..end as usize])
+        rows.map(move |[start, end]| before(end) - before(start))
+    }
+
+    /// Each of its texts.
+    pub fn texts(&self) -> Vec<TextSpan<'_>> {
+        let whole = |ids| TextSpan { ids, first: 0, length: ids.len() };
+        let Some(Decoded { pieces, cache_rows, .. }) = &self.decoded else {
+            let rows = self.bounds.chunk_by(PartialEq::eq).map(|row| row[0]);
+            return rows
+                .map(|[start, end]| whole(&self.ids[start as usize..end as usize]))
+                .collect();
+        };
+        let own =
+            pieces.iter().map(|it| TextSpan { ids: &it.ids, first: it.first, length: it.length });
+        own.chain((pieces.len()..cache_rows.len()).map(|_| whole(PADDING))).collect()
+    }
+
+    /// The bytes that travel with it.
+    pub fn payload(&self, widths: Widths, dtype: DType) -> Payload {
+        let batch = BumpAllocator::measure(|allocator| self.allocate(allocator, widths));
+        Payload { batch, ..payload(widths, dtype, self.tokens(), self.loss_tokens()) }
+    }
+
+    fn cache_rows(&self) -> &[[u32; 3]] {
+        self.decoded.as_ref().map_or(&[], |decoded| &decoded.cache_rows)
+    }
+
+    fn allocate(&self, allocator: &mut BumpAllocator, widths: Widths) -> BatchView {
+        let decoded_tokens = self.cache_rows().len();
+        BatchView::allocate(allocator, widths, self.tokens(), self.loss_tokens(), decoded_tokens)
     }
 
     /// The length of the row that its average token is in.
@@ -234,15 +359,16 @@ impl MicroBatch {
     /// Writes what [`MicroBatch::view`] finds.
     pub fn describe(&self, angles: &AngleTable, bytes: &mut [u8]) {
         let mut at = 0;
-        for length in self.rows() {
-            let row: &[u8] = bytemuck::cast_slice(angles.rows(0..length, length));
+        for TextSpan { ids, first, length } in self.texts() {
+            let row: &[u8] = bytemuck::cast_slice(angles.rows(first..ids.len(), length));
             bytes[at..][..row.len()].copy_from_slice(row);
             at += row.len();
         }
         let [weights, expected] =
             [&self.weights, &self.expected].map(|it| bytemuck::cast_slice(it));
-        for words in [self.bounds.as_flattened(), &self.loss_rows, &self.labels, weights, expected]
-        {
+        let bounds = self.bounds.as_flattened();
+        let cache_rows = self.cache_rows().as_flattened();
+        for words in [bounds, &self.loss_rows, &self.labels, weights, expected, cache_rows] {
             at = at.next_multiple_of(rpipe_devices::ALIGN);
             bytes[at..][..size_of_val(words)].copy_from_slice(bytemuck::cast_slice(words));
             at += size_of_val(words);
@@ -251,12 +377,7 @@ impl MicroBatch {
 
     /// Its description, once that is in `region`.
     pub fn view(&self, region: Region, widths: Widths) -> BatchView {
-        BatchView::allocate(
-            &mut BumpAllocator::new(region),
-            widths,
-            self.tokens(),
-            self.loss_tokens(),
-        )
+        self.allocate(&mut BumpAllocator::new(region), widths)
     }
 }
 

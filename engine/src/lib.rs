@@ -4,7 +4,7 @@
 //! workers before any weight is read, and [`ExecutionPlan::calibrate`] times them to fit it better. A [`Trainer`] then gives the [`Weights`] their locations in RAM
 //! or on disk, and turns each [`Trainer::forward_backward`] and [`Trainer::step`] into a plan, which the
 //! executor's threads run while the caller goes on. [`Trainer::checkpoint`] writes what a [`Resume`]
-//! reads, and a [`Watchdog`] says what a stalled run waits for.
+//! reads, and a [`Watchdog`] says what a stalled run waits for. A [`Decoder`] generates text on the same executor.
 //!
 //! Invariants:
 //! - Model maths is written once, over device operations; nothing here knows which device it has.
@@ -40,11 +40,12 @@ pub use model::checks::RESUME_AS_SAVED;
 pub use model::loaded::LoadedModel;
 pub use model::merge::Merge;
 pub use planning::advice::Change;
+pub use planning::decoding::Budgets;
 pub use planning::execution_plan::ExecutionPlan;
 pub use planning::hardware::{
     Hardware, Passes, Placement, Rates, Storage, WorkerRates, WorkerSpec,
 };
-pub use planning::shape::StepShape;
+pub use planning::shape::{Rollouts, StepShape};
 pub use planning::traffic::Traffic;
 pub use rpipe_devices::{DType, Packing, Precision};
 pub use rpipe_offload::{AdamW, DiskOptions, Moments, Notice};
@@ -52,9 +53,9 @@ pub use rpipe_schedules::{
     Assignment, Cause, Clipping, Forecast, HostRates, Layout, Prefetch, StateClass, UpdateMode,
     Updates,
 };
-pub use runtime::generate::decoder::Decoder;
-pub use runtime::generate::placement::Budgets;
-pub use runtime::generate::sampler::{Sampler, Sampling};
+pub use runtime::generate::decoder::{Decoder, NextToken};
+pub use runtime::generate::sampler::{Pick, Picker, Sampler, Sampling, Stopping};
+pub use runtime::loss::{CustomLoss, GroupLoss};
 pub use runtime::loss_scale::BEYOND_F16;
 pub use runtime::resume::{RECORD, Resume};
 pub use runtime::settings::{Start, TrainerSettings};

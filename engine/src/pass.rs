@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use rpipe_devices::{
-    BumpAllocator, DType, Matrix, Op, Operand, Precision, Region, Stream, Sums, Tiling, Write,
+    BumpAllocator, DType, GroupedMatMul, Matrix, Op, Operand, Precision, Region, Stream, Sums,
+    Tiling, Write,
 };
 
 use crate::batch::{BatchView, MicroBatch};
@@ -157,10 +158,22 @@ pub(crate) struct Ops<'a> {
     pub loss_weight: f32,
     /// The key of this step's random draws. Without one, nothing is dropped out.
     pub random_key: Option<u64>,
+    /// What the logits are multiplied by: the inverse of a temperature.
+    pub logit_factor: f32,
+    /// If the loss is a function of the log-probabilities: once the losses are written, this waits for
+    /// them, and writes the batch's weights.
+    pub reweigh: Option<Reweigh<'a>>,
 }
 
+pub(crate) type Reweigh<'a> = &'a dyn Fn(&mut dyn Stream) -> Result<()>;
+
 impl Ops<'_> {
-    pub fn run(&mut self, op: Op) -> Result<()> {
+    pub fn run(&mut self, mut op: Op) -> Result<()> {
+        if let Op::MatMul { sums, .. } | Op::GroupedMatMul(GroupedMatMul { sums, .. }) = &mut op
+            && self.micro.decoded.as_ref().is_some_and(|decoded| decoded.is_step)
+        {
+            *sums = Sums::FewRows;
+        }
         self.stream.run(op)
     }
 

@@ -44,7 +44,10 @@ mod toml_file;
 
 pub use byte_size::ByteSize;
 pub use cost_file::{CostFile, StageLists};
-pub use data::{Counts, Dataset, Example, Limits, Loader, Loading, Outline, Preview, TokenCache};
+pub use data::{
+    Counts, Dataset, Detail, Example, Limits, Loader, Loading, Outline, Preview, Question,
+    RuleScorer, TokenCache,
+};
 pub use digests::DigestCache;
 pub use error::{Error, Result, Warning};
 pub use machine::{Datasheet, GpuProfile, MachineProfile};

@@ -5,15 +5,16 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::chat::{Ending, Message, STACK_BYTES, Sources, Template, variable};
+use crate::chat::{Chat, Message, PromptFormat, STACK_BYTES, Sources};
+use crate::data::{QuestionReader, columns_in, read_rows};
 use crate::saved::{EOS_ID, GENERATION_CONFIG};
 use crate::tokenizer::{MODEL_CONFIG, RESTORE, Tokenizer};
-use crate::{Error, ModelSection, Result, SavedFile, model_config, saved, tokenizer};
+use crate::{Columns, Error, ModelSection, Result, SavedFile, model_config, saved, tokenizer};
 
 /// A model's tokenizer, template and generation config.
 pub struct Prompter {
     tokenizer: Tokenizer,
-    template: Option<Template>,
+    format: PromptFormat,
     generation: Map<String, Value>,
     ends: Vec<u32>,
 }
@@ -28,39 +29,71 @@ impl Prompter {
             ));
         }
         let tokenizer = Tokenizer::load_for(folder, model_folder)?;
-        let template = Sources::find(model, folder)?.map(|sources| {
-            on_deep_stack(|| Template::new(&sources.default, &sources.origin, model, &tokenizer))
-        });
+        let sources = Sources::find(model, folder)?;
+        let format = on_deep_stack(|| PromptFormat::new(sources.as_ref(), model, &tokenizer))?;
         let generation = generation_config(folder, model_folder, tokenizer.eos)?;
-        let ends = end_tokens(&generation)?;
-        Ok(Self { template: template.transpose()?, tokenizer, generation, ends })
+        let mut ends = end_tokens(&generation)?;
+        ends.extend(model.eos_token.as_ref().map(|it| tokenizer.id_of_eos(it)).transpose()?);
+        Ok(Self { format, tokenizer, generation, ends })
     }
 
     /// The tokens of one user's turn, and of the prompt for the answer. With no template, the
     /// system prompt and the text are joined as they are in training.
     pub fn encode(&self, system: Option<&str>, prompt: &str) -> Result<Vec<u32>> {
-        let Some(template) = &self.template else {
-            let text = system.map_or(prompt.into(), |system| format!("{system}\n\n{prompt}"));
-            let ids = self.tokenizer.ids(&text, true)?;
-            let prefix = &self.tokenizer.prefix;
-            return Ok(if ids.starts_with(prefix) { ids } else { [&prefix[..], &ids].concat() });
-        };
         let turns = system.map(|text| ("system", text)).into_iter().chain([("user", prompt)]);
-        let turns: Vec<_> =
-            turns.map(|(role, text)| variable(&Message::new(role, text), text)).collect();
-        let text = on_deep_stack(|| template.render(&turns, None, Ending::Prompting)).map_err(
-            |error| {
-                let help =
-                    "try it with no system prompt (--system \"\"), or with no template (--raw)";
-                Error::new(error.problem.replace("the row", "the prompt"), help)
-            },
-        )?;
-        self.tokenizer.ids(&text, true)
+        let chat = Chat {
+            messages: turns.map(|(role, text)| Message::new(role, text)).collect(),
+            tools: None,
+        };
+        on_deep_stack(|| self.format.encode(&chat, &self.tokenizer)).map_err(|error| {
+            let help = "try it with no system prompt (--system \"\"), or with no template (--raw)";
+            Error::new(error.problem.replace("the row", "the prompt"), help)
+        })
     }
 
-    /// Whether `id` ends an answer.
-    pub fn is_end(&self, id: u32) -> bool {
-        self.ends.contains(&id)
+    /// The same for a row in any shape of training data. `system` is for one with none of its own.
+    pub fn encode_row(
+        &self,
+        system: Option<&str>,
+        row: &Map<String, Value>,
+        columns: &Columns,
+    ) -> Result<Vec<u32>> {
+        on_deep_stack(|| Ok(self.reader(system).read(row, columns)?.ids))
+    }
+
+    /// The same for each row of a file, as far as `check` accepts their tokens. Of `columns`, those count that
+    /// a row has.
+    pub fn encode_file(
+        &self,
+        system: Option<&str>,
+        file: &Path,
+        columns: &Columns,
+        check: impl Fn(&[u32]) -> Result<()> + Sync,
+    ) -> Result<Vec<Vec<u32>>> {
+        let read = |row: &Map<String, Value>| {
+            let ids = self.reader(system).read(row, &columns_in(row, columns))?.ids;
+            check(&ids).map(|()| ids)
+        };
+        on_deep_stack(|| read_rows(file, columns, read))
+    }
+
+    fn reader<'a>(&'a self, system: Option<&'a str>) -> QuestionReader<'a> {
+        QuestionReader { tokenizer: &self.tokenizer, format: &self.format, system }
+    }
+
+    /// Whether it can render a chat of several turns.
+    pub fn has_template(&self) -> bool {
+        self.format.has_template()
+    }
+
+    /// The tokens that end an answer.
+    pub fn ends(&self) -> &[u32] {
+        &self.ends
+    }
+
+    /// Some tokens as text, control tokens too.
+    pub fn spell(&self, ids: &[u32]) -> String {
+        self.tokenizer.spell(ids).unwrap_or_default()
     }
 
     /// A number in the generation config, such as `top_p`.
@@ -70,7 +103,7 @@ impl Prompter {
 
     /// For the tokens that follow `prompt`. Plain text goes on from it, with any space between.
     pub fn detokenizer(&self, prompt: &[u32]) -> Detokenizer {
-        let ids = if self.template.is_some() { Vec::new() } else { prompt.to_vec() };
+        let ids = if self.has_template() { Vec::new() } else { prompt.to_vec() };
         Detokenizer { given: ids.len(), ids }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{Costs, DeviceBuffer};
+use crate::{Costs, DecodingRoom, DeviceBuffer};
 
 /// Buffers of one kind on a worker: one in use, and one being filled or emptied.
 pub(crate) const SLOTS: usize = 2;
@@ -48,7 +48,10 @@ impl Sizes {
             (DeviceBuffer::Workspace, self.workspace),
             (DeviceBuffer::Held, self.held),
         ];
-        single.into_iter().chain(paired).filter(move |_| self != Self::default())
+        let DecodingRoom { caches, logits, .. } = costs.decoding;
+        let decoding = [(DeviceBuffer::Caches, caches), (DeviceBuffer::Logits, logits)];
+        let decoding = decoding.into_iter().filter(move |_| logits > 0);
+        single.into_iter().chain(paired).chain(decoding).filter(move |_| self != Self::default())
     }
 
     pub fn total(self, costs: &Costs) -> usize {

@@ -43,6 +43,10 @@ pub enum DeviceBuffer {
     Output(usize),
     /// A micro-batch's losses.
     Losses(usize),
+    /// What decoding keeps of each text's earlier tokens.
+    Caches,
+    /// The logits of each text's next token.
+    Logits,
 }
 
 /// A buffer of the host's. A `seat` serves one micro-batch from its embedding to its last backward.
@@ -53,6 +57,8 @@ pub enum HostSlot {
     Frozen { chunk: Chunk },
     /// Trained weights in the compute type. Delayed updates use two copies in turn.
     Trained { chunk: Chunk, copy: usize },
+    /// The same as they began.
+    Reference { chunk: Chunk },
     /// Their gradient, summed over a step's rounds.
     Sum { chunk: Chunk, copy: usize },
     /// Their optimizer state.
@@ -65,6 +71,8 @@ pub enum HostSlot {
     Transit { seat: usize },
     /// A micro-batch's losses.
     Losses { seat: usize },
+    /// The logits of one group of texts.
+    Logits { group: usize },
     /// A stop on the way between two tiers.
     Staging { ring: Ring, slot: usize },
 }
@@ -121,7 +129,9 @@ impl Span {
         let (Buffer::Host(buffer) | Buffer::Disk(buffer)) = self.buffer else { return None };
         match buffer {
             HostSlot::Frozen { chunk } => Some((WeightKind::Frozen, chunk.owner)),
-            HostSlot::Trained { chunk, .. } => Some((WeightKind::Trained, chunk.owner)),
+            HostSlot::Trained { chunk, .. } | HostSlot::Reference { chunk } => {
+                Some((WeightKind::Trained, chunk.owner))
+            }
             _ => None,
         }
     }

@@ -46,6 +46,19 @@ pub struct Costs {
     pub largest: Payload,
     /// What weights take, in each of their forms.
     pub block: Block,
+    /// What generating text takes besides.
+    pub decoding: DecodingRoom,
+}
+
+/// The buffers of a model that generates text. By default there are none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DecodingRoom {
+    /// The bytes of KV caches and recurrent states on each worker.
+    pub caches: usize,
+    /// The bytes of one step's logits, on each worker and for each on the host.
+    pub logits: usize,
+    /// Whether the host also keeps the trained weights as they began, to score text against.
+    pub keeps_reference: bool,
 }
 
 /// The width of each border between units. A border's tensors are the front of an activation, which has

@@ -120,7 +120,7 @@ impl Layout {
     /// The share of its units' forward arithmetic that a pass does, and of their backward.
     pub fn directions(&self, Pass { units, work, .. }: &Pass) -> PerDirection {
         match work {
-            Work::Forward { .. } | Work::Hold { .. } | Work::Score { .. } => {
+            Work::Forward { .. } | Work::Hold { .. } | Work::Score { .. } | Work::Decode { .. } => {
                 PerDirection { forward: 1.0, backward: 0.0 }
             }
             Work::Recompute { .. } => {

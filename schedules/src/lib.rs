@@ -4,7 +4,8 @@
 //! worker, in RAM or on disk: that is a [`Layout`]. A [`Dispatcher`] then assigns each step's stages
 //! to the workers, as a [`TaskGraph`]: a printable list of tasks. A [`Validator`] replays plans on
 //! symbols, and refuses one that would compute anything else. A [`SimulatedRun`] plays them against a
-//! clock, and gives the same kind of [`Timeline`] as a real run does.
+//! clock, and gives the same kind of [`Timeline`] as a real run does. A step of decoding is a plan too, on a
+//! trainer's layout or on [`Layout::for_decoding`].
 //!
 //! Invariants:
 //! - A lane runs its tasks in order, and a task waits only for earlier tasks, so none can deadlock.
@@ -16,6 +17,7 @@ mod amounts;
 mod arena;
 mod buffers;
 mod costs;
+mod decoding;
 mod dispatch;
 mod hazards;
 mod layout;
@@ -34,17 +36,17 @@ mod window;
 pub use amounts::{DiskBytes, PerDirection, TierBytes};
 pub use buffers::{Buffer, Chunk, DeviceBuffer, HostSlot, Ring, Span};
 pub use costs::{
-    Block, Borders, Costs, HostTables, Owner, Payload, PerWeightKind, Stored, TiedTable, UnitCost,
-    WeightKind,
+    Block, Borders, Costs, DecodingRoom, HostTables, Owner, Payload, PerWeightKind, Stored,
+    TiedTable, UnitCost, WeightKind,
 };
-pub use dispatch::{Dispatcher, Prefetch, QUEUED_SECONDS};
+pub use dispatch::{DecodingRound, Dispatcher, Prefetch, QUEUED_SECONDS};
 pub use layout::Layout;
 pub use machine::{Host, HostRates, Machine, Spill, Worker};
 pub use partition::{Assignment, Partition};
 pub use planner::{Planner, Timing, TooSmall, Workload};
 pub use simulate::{Baseline, Forecast, LayerTimes, ScheduleResult, SimulatedRun};
 pub use task_graph::{
-    Access, Action, Lane, Pass, Purpose, Route, StreamKind, Task, TaskGraph, TaskId, Work,
+    Access, Action, Lane, Logits, Pass, Purpose, Route, StreamKind, Task, TaskGraph, TaskId, Work,
 };
 pub use tiers::{CHUNK_GRAIN, SECTOR, StateClass};
 pub use timeline::{Cause, Timed, Timeline};

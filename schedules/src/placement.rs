@@ -81,7 +81,7 @@ impl Layout {
         let trained = |chunk, size| self.extent(WeightKind::Trained, chunk, size).len();
         let bytes = match buffer {
             HostSlot::Frozen { chunk } => self.weights_extent(WeightKind::Frozen, chunk).len(),
-            HostSlot::Trained { chunk, .. } => {
+            HostSlot::Trained { chunk, .. } | HostSlot::Reference { chunk } => {
                 self.weights_extent(WeightKind::Trained, chunk).len()
             }
             HostSlot::Sum { chunk, .. } => trained(chunk, block.sum),
@@ -90,6 +90,7 @@ impl Layout {
             HostSlot::Kept { place, .. } => self.kept_bytes[place],
             HostSlot::Transit { .. } => largest.activation,
             HostSlot::Losses { .. } => largest.losses,
+            HostSlot::Logits { .. } => self.costs.decoding.logits,
             HostSlot::Staging { ring, .. } => self.ring(ring).slot_bytes,
         };
         let tier = if self.on_disk.contains(&buffer) { Buffer::Disk } else { Buffer::Host };
@@ -108,7 +109,9 @@ impl Layout {
         let staging = self.shares.rings.iter().flat_map(|&RingSize { ring, slots, .. }| {
             (0..slots).map(move |slot| HostSlot::Staging { ring, slot })
         });
-        state.chain(seats).chain(staging).map(|buffer| self.location(buffer)).collect()
+        let logits = (0..self.workers()).map(|group| HostSlot::Logits { group });
+        let all = state.chain(seats).chain(staging).chain(logits);
+        all.map(|buffer| self.location(buffer)).filter(|span| !span.bytes.is_empty()).collect()
     }
 
     /// A class's bytes in RAM, and on disk.
@@ -214,7 +217,13 @@ impl Layout {
         let versions = self.update.copies();
         match class {
             StateClass::Trained => {
-                copies(|chunk, copy| HostSlot::Trained { chunk, copy }, versions)
+                let group = |chunk| {
+                    let keeps_reference = self.costs.decoding.keeps_reference;
+                    let reference = keeps_reference.then_some(HostSlot::Reference { chunk });
+                    let live = (0..versions).map(|copy| HostSlot::Trained { chunk, copy });
+                    live.chain(reference).collect()
+                };
+                self.all_chunks(WeightKind::Trained).map(group).collect()
             }
             StateClass::Sums => copies(|chunk, copy| HostSlot::Sum { chunk, copy }, versions),
             StateClass::State => copies(|chunk, _| HostSlot::State { chunk }, 1),

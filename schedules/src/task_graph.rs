@@ -113,6 +113,18 @@ pub enum Work {
     Fused { input: Span, losses: Span, output: Span, gradients: Span },
     /// Runs the last units forward to the `losses`, overwriting `input`, and no further.
     Score { input: Span, losses: Span },
+    /// Runs the units on the newest tokens of some texts, in place in `input`, and extends their `caches`.
+    /// The LM head runs only if there are `logits`.
+    Decode { input: Span, caches: Span, logits: Option<Logits> },
+}
+
+/// Where a step of decoding writes its logits.
+#[derive(Clone, Debug)]
+pub struct Logits {
+    /// Those of every row, padding included.
+    pub all: Span,
+    /// How many bytes at the front are of texts.
+    pub wanted: usize,
 }
 
 impl Work {
@@ -125,6 +137,7 @@ impl Work {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Forward { .. } | Self::Hold { .. } | Self::Score { .. } => "forward",
+            Self::Decode { .. } => "decode",
             Self::Recompute { .. } => "recompute",
             Self::Backward { .. } | Self::Fused { .. } => "backward",
         }
@@ -209,8 +222,15 @@ impl Action {
                     Work::Backward { seed, output, gradients } => {
                         &[(seed, Read), (output, Write), (gradients, Write)]
                     }
+                    // A loss of the log-probabilities writes the batch's weights.
                     Work::Fused { input, losses, output, gradients } => {
-                        &[input, losses, output, gradients].map(|span| (span, Write))
+                        &[input, losses, output, gradients, batch].map(|span| (span, Write))
+                    }
+                    Work::Decode { input, caches, logits: None } => {
+                        &[(input, Write), (caches, Write)]
+                    }
+                    Work::Decode { input, caches, logits: Some(logits) } => {
+                        &[input, caches, &logits.all].map(|span| (span, Write))
                     }
                 };
                 let written =
@@ -241,6 +261,10 @@ pub enum Purpose {
     Training,
     /// Losses alone, between two steps and on the weights that have every update.
     Evaluation,
+    /// The same, on the weights that the run began with.
+    Reference,
+    /// The next tokens of some texts, on the weights that have every update.
+    Decoding,
 }
 
 /// The tasks of a step's passes, of its update or of an evaluation, in an order that they could run in.

@@ -5,7 +5,8 @@
 use std::ops::RangeInclusive;
 
 use crate::{
-    Block, Costs, DiskBytes, Host, Owner, PerWeightKind, Ring, Spill, Stored, TierBytes, WeightKind,
+    Block, Costs, DecodingRoom, DiskBytes, Host, Owner, PerWeightKind, Ring, Spill, Stored,
+    TierBytes, WeightKind,
 };
 
 /// Chunks are whole multiples of this many blocks.
@@ -74,6 +75,7 @@ pub(crate) struct Stock {
     activation: usize,
     /// The other bytes that each seat needs.
     description: usize,
+    decoding: DecodingRoom,
     /// The bytes of the trained weights, and of the units' frozen ones.
     trained_bytes: usize,
     frozen_bytes: usize,
@@ -148,6 +150,7 @@ impl Stock {
             block: costs.block,
             activation: costs.largest.activation,
             description: costs.largest.batch + costs.largest.losses,
+            decoding: costs.decoding,
             trained_bytes: Owner::all(units)
                 .map(|owner| costs.bytes(WeightKind::Trained, owner))
                 .sum(),
@@ -179,6 +182,14 @@ impl Stock {
         let of_model = (self.trained + self.frozen + self.table) / MOST_CHUNKS;
         let smallest = of_unit.max(of_model).next_power_of_two();
         smallest..=smallest.max(LARGEST_CHUNK)
+    }
+
+    /// For a lone worker that only reads weights, some of them from their files.
+    pub fn for_reading(&self) -> Shares {
+        let chunk = *self.chunk_sizes().end();
+        let slot_bytes = (self.largest.min(chunk) * self.block.weights).next_multiple_of(SECTOR);
+        let rings = vec![RingSize { ring: Ring::Weights(0), slots: SLOTS, slot_bytes }];
+        Shares { chunk, rings, loose: 0, classes: Default::default() }
     }
 
     /// Shares `host.ram`, or says how much of it is the least that would do.
@@ -239,6 +250,7 @@ impl Stock {
     /// The first unit's input comes from the host itself, and stays there.
     fn seat_bytes(&self, demand: Demand) -> usize {
         demand.seats * (self.description + self.activation + demand.first_kept_bytes)
+            + demand.workers * self.decoding.logits
     }
 
     /// The bytes of activations that the host holds, for each byte of weights and their state.
@@ -293,7 +305,9 @@ impl Stock {
     fn sizes(&self, demand: Demand) -> [usize; StateClass::ALL.len()] {
         let Demand { copies, kept_seats, other_kept_bytes, .. } = demand;
         StateClass::ALL.map(|class| match class {
-            StateClass::Trained => copies * self.trained_bytes,
+            StateClass::Trained => {
+                (copies + usize::from(self.decoding.keeps_reference)) * self.trained_bytes
+            }
             StateClass::Sums => copies * self.trained * self.block.sum,
             StateClass::Kept => kept_seats * other_kept_bytes,
             StateClass::State => self.trained * self.block.state,

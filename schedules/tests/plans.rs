@@ -112,7 +112,14 @@ fn fitted(
         stored: Some(Stored { bytes: B, packed: B, conversion: 30.0 * B as f64 }),
     };
     let borders = Borders::new((0..units.len()).map(|unit| 1 + unit % 3 / 2).collect());
-    let costs = Costs { units, borders, tables: embedding, largest: payload(0), block };
+    let costs = Costs {
+        units,
+        borders,
+        tables: embedding,
+        largest: payload(0),
+        block,
+        decoding: Default::default(),
+    };
     let machine = |vram: &dyn Fn(isize) -> usize, ram| {
         let [memory, optimizer, read, write] = [400, 200, 10, 5].map(|blocks| (blocks * B) as f64);
         let host = Host {

@@ -2,7 +2,7 @@
 
 use rpipe_devices::cpu;
 use rpipe_engine::{Cause, Change, Placement, human_bytes};
-use rpipe_recipes::{HardwareSection, Length, Precision, Quantize, Recipe};
+use rpipe_recipes::{HardwareSection, Length, Objective, Precision, Quantize, Recipe};
 
 use crate::job::estimate::Estimate;
 use crate::resolve::job::{Request, resolve};
@@ -52,12 +52,21 @@ impl Advice {
         };
         let speed = estimate.tokens_per_second();
         let change = estimate.plan.advice(
-            speed,
+            estimate.plan.tokens_per_second(&estimate.forecast),
             chosen.micro_batch_tokens,
             chosen.round_size,
             largest_factor,
         );
-        let change = change.map(|(change, speedup)| Self { cure: Cure::Change(change), speedup });
+        // An objective's other work gains nothing from it.
+        let share = estimate.forecast.step_seconds / estimate.step_seconds();
+        let is_grpo = estimate.recipe.0.train.objective == Objective::Grpo;
+        let change = change
+            .filter(|(change, _)| !(is_grpo && matches!(change, Change::Delayed)))
+            .map(|(change, speedup)| Self {
+                cure: Cure::Change(change),
+                speedup: (1.0 - share + share / speedup).recip(),
+            })
+            .filter(|advice| advice.speedup >= Change::WORTHWHILE);
         let mut all = Vec::<Self>::new();
         for cure in FORMATS.into_iter().filter(|cure| cure.may_help(target, estimate)) {
             let to_beat = all.last().map_or(1.0, |best| best.speedup);

@@ -39,7 +39,8 @@ impl Data {
     }
 
     /// Writes each training example, in file order, as a line of `{"input_ids", "labels"}`, with
-    /// -100 outside the loss. Such a file can be trained on.
+    /// -100 outside the loss. Such a file can be trained on. A DPO pair is `{"chosen", "rejected"}`, each
+    /// of that form, and a KTO example also has its `label`.
     pub fn write_json(&self, out: impl Write) -> io::Result<()> {
         write_lines(self.dataset.examples(), out)
     }
@@ -68,9 +69,27 @@ impl Data {
         example: &Example,
         f: &mut fmt::Formatter,
     ) -> fmt::Result {
+        let sides: &[&str] = match (example.detail.rejected_at, example.detail.is_desirable) {
+            (Some(_), _) => &[", chosen", ", rejected"],
+            (_, Some(true)) => &[", desirable"],
+            (_, Some(false)) => &[", undesirable"],
+            _ => &[""],
+        };
+        let mut all = example.clone().sequences().into_iter().zip(sides);
+        all.try_for_each(|(it, side)| {
+            self.describe_sequence(&format!("{label} {}{side}", index + 1), &it, f)
+        })
+    }
+
+    fn describe_sequence(
+        &self,
+        label: &str,
+        example: &Example,
+        f: &mut fmt::Formatter,
+    ) -> fmt::Result {
         let tokens = example.input_ids.len();
         let targets = example.target_tokens();
-        writeln!(f, "\n\n{label} {}: {tokens} tokens, {targets} in the loss", index + 1)?;
+        writeln!(f, "\n\n{label}: {tokens} tokens, {targets} in the loss")?;
         for (text, is_target) in self.preview.stretches(example) {
             let (open, close) = match is_target {
                 false => ("", ""),
@@ -89,10 +108,21 @@ fn write_lines(examples: impl Iterator<Item = Example>, mut out: impl Write) -> 
     struct Line {
         input_ids: Vec<u32>,
         labels: Vec<i64>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        label: Option<bool>,
     }
+    let line = |Example { input_ids, labels, detail }| {
+        let labels = labels.iter().map(|id| id.map_or(NO_TARGET, i64::from)).collect();
+        Line { input_ids, labels, label: detail.is_desirable }
+    };
     for example in examples {
-        let labels = example.labels.iter().map(|id| id.map_or(NO_TARGET, i64::from)).collect();
-        serde_json::to_writer(&mut out, &Line { input_ids: example.input_ids, labels })?;
+        match &Vec::from_iter(example.sequences().into_iter().map(line))[..] {
+            [chosen, rejected] => serde_json::to_writer(
+                &mut out,
+                &serde_json::json!({ "chosen": chosen, "rejected": rejected }),
+            ),
+            lines => serde_json::to_writer(&mut out, &lines[0]),
+        }?;
         out.write_all(b"\n")?;
     }
     out.flush()

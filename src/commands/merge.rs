@@ -59,7 +59,7 @@ pub fn merge(
     let mut model = LoadedModel::structure(config, Some(&adapter), Precision::F32)?;
     let mut gap = trained.recipe.as_ref().and_then(|recipe| Gap::of_adapter(recipe, &model));
     if options.quantized_base {
-        model = trained.on_quantized_base(model)?;
+        model = model.quantized(trained.base_packing()?)?;
         gap = None;
         history.as_saved = None;
     }

@@ -4,7 +4,6 @@ mod advice;
 pub mod data;
 pub mod doctor;
 pub mod evaluate;
-pub mod generate;
 pub mod merge;
 pub mod plan;
 pub mod simulate;

@@ -111,7 +111,7 @@ impl Plan {
             "micro_batch_tokens": plan.micro_batch_tokens,
             "round_size": plan.layout.round_size,
             "tokens_per_second": self.estimate.tokens_per_second(),
-            "step_seconds": forecast.step_seconds,
+            "step_seconds": self.estimate.step_seconds(),
             "steps": outline.steps,
             "total_seconds": self.estimate.total_seconds(),
             "step_read_bytes": traffic.read,
@@ -168,7 +168,7 @@ impl fmt::Display for Plan {
         };
         writeln!(f, "machine  {name}, with {ram} of RAM to use; its rates are {rates}")?;
         writeln!(f, "{estimate}")?;
-        let step = human_time(forecast.step_seconds);
+        let step = human_time(estimate.step_seconds());
         let shares = describe_shares(&forecast.shares);
         writeln!(f, "         a step takes {step}; workers spend {shares}")?;
         let in_ram =

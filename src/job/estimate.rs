@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rpipe_engine::{
     Assignment, Cause, ExecutionPlan, Forecast, Prefetch, StateClass, Traffic, human_bytes,
 };
-use rpipe_recipes::{Outline, SaveEvery};
+use rpipe_recipes::{Objective, Outline, SaveEvery};
 
 use crate::recipe::Recipe;
 
@@ -43,11 +43,74 @@ impl Estimate {
 
     pub fn tokens_per_second(&self) -> f64 {
         self.plan.tokens_per_second(&self.forecast)
+            * (self.forecast.step_seconds / self.step_seconds())
+    }
+
+    /// Of a typical step, with all that its objective does besides the two passes.
+    pub fn step_seconds(&self) -> f64 {
+        let rpipe_recipes::Recipe { train, grpo, .. } = &self.recipe.0;
+        let more = match train.objective {
+            Objective::Sft | Objective::Dpo => 0.0,
+            Objective::Kto => self.forward_seconds(),
+            Objective::Grpo if grpo.beta > 0.0 => self.rollout_seconds() + self.forward_seconds(),
+            Objective::Grpo => self.rollout_seconds(),
+        };
+        self.forecast.step_seconds + more
+    }
+
+    fn rollout_seconds(&self) -> f64 {
+        let length = self.plan.shape.rollouts.map_or(0, |it| it.length);
+        self.plan.rollout_seconds(self.recipe.0.grpo.max_tokens.min(length))
+    }
+
+    /// Of a typical step's forward pass alone.
+    fn forward_seconds(&self) -> f64 {
+        let units = &self.plan.layout.costs.units;
+        let forward: f64 = units.iter().map(|unit| unit.forward_flops).sum();
+        let backward: f64 = units.iter().map(|unit| unit.backward_flops).sum();
+        self.forecast.step_seconds * forward / (forward + backward)
+    }
+
+    /// Of the scores that DPO and KTO take before their first step.
+    fn reference_seconds(&self) -> f64 {
+        let train = &self.recipe.0.train;
+        let steps =
+            self.outline.steps.min(self.outline.counts.examples.div_ceil(train.batch_size) as u64);
+        let passes = match train.objective {
+            Objective::Sft | Objective::Grpo => 0.0,
+            Objective::Dpo => 1.0,
+            Objective::Kto => 2.0,
+        };
+        passes * steps as f64 * self.forward_seconds()
+    }
+
+    fn describe_objective(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let rpipe_recipes::Recipe { train, grpo, .. } = &self.recipe.0;
+        let scoring = human_time(self.reference_seconds());
+        match train.objective {
+            Objective::Sft => Ok(()),
+            Objective::Dpo => {
+                writeln!(f, "         by DPO; scoring the reference first takes about {scoring}")
+            }
+            Objective::Kto => {
+                writeln!(f, "         by KTO; scoring the reference first takes about {scoring}")
+            }
+            Objective::Grpo => writeln!(
+                f,
+                "         by GRPO, on {} answers to each prompt; drawing a step's takes about {}, at {} tokens each",
+                grpo.generations,
+                human_time(self.rollout_seconds()),
+                grpo.max_tokens,
+            ),
+        }
     }
 
     /// Of the steps alone, without loading and saving.
     pub fn total_seconds(&self) -> f64 {
-        self.outline.run_tokens / self.tokens_per_second()
+        match self.recipe.0.train.objective {
+            Objective::Grpo => self.outline.steps as f64 * self.step_seconds(),
+            _ => self.outline.run_tokens / self.tokens_per_second() + self.reference_seconds(),
+        }
     }
 
     /// The steps between evaluations, if there are held-out rows.
@@ -229,10 +292,18 @@ impl fmt::Display for Estimate {
         let examples = counts.examples;
         let tokens = counts.tokens;
         let targets = counts.target_tokens;
-        writeln!(
-            f,
-            "data     {examples} examples, {tokens} tokens, {targets} of them in the loss"
-        )?;
+        self.describe_objective(f)?;
+        match recipe.train.objective {
+            Objective::Grpo => writeln!(f, "data     {examples} prompts, {tokens} tokens"),
+            Objective::Dpo => writeln!(
+                f,
+                "data     {examples} pairs, {tokens} tokens, {targets} of them in the loss"
+            ),
+            _ => writeln!(
+                f,
+                "data     {examples} examples, {tokens} tokens, {targets} of them in the loss"
+            ),
+        }?;
         if let Some(every) = self.eval_every() {
             let rows = self.outline.held_out.examples;
             let s = if every == 1 { "" } else { "s" };

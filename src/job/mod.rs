@@ -7,9 +7,10 @@ use std::sync::Arc;
 
 use rpipe_engine::{Adapter, Base};
 use rpipe_recipes::hub::ModelFolder;
-use rpipe_recipes::{Dataset, DeviceName};
+use rpipe_recipes::{Dataset, DeviceName, Objective, Prompter};
 
 use self::estimate::Estimate;
+use crate::error::Result;
 use crate::example::Example;
 use crate::recipe::Recipe;
 
@@ -47,14 +48,25 @@ impl Job {
     }
 
     /// The examples of `step`, counted from 1. There are none if `data.train` is `"app"`.
+    ///
+    /// In DPO, each chosen answer is followed by the rejected one. In GRPO they are prompts, with no labels.
     pub fn batch(&self, step: u64) -> Vec<Example<'_>> {
         let examples = self.recipe().needs_rows().map(|()| self.dataset.batch(step));
-        examples.into_iter().flatten().map(Example::from_data).collect()
+        examples.into_iter().flatten().flat_map(Example::all_of).collect()
     }
 
     /// The examples of `data.eval` or `data.eval_share`, for [`crate::Trainer::evaluate`].
     pub fn held_out(&self) -> impl ExactSizeIterator<Item = Example<'_>> {
-        self.dataset.held_out().map(Example::from_data)
+        let each = if self.recipe().0.train.objective == Objective::Dpo { 2 } else { 1 };
+        let example = move |at: usize| {
+            Example::all_of(self.dataset.held_out_example(at / each)).swap_remove(at % each)
+        };
+        (0..each * self.dataset.held_out().len()).map(example)
+    }
+
+    /// The tokenizer and the template that it trains with.
+    pub(crate) fn prompter(&self) -> Result<Prompter> {
+        Ok(Prompter::open(&self.recipe().0.model, self.folder.path(), self.folder.path())?)
     }
 
     /// The learning rate of `step`, counted from 1.

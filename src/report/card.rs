@@ -1,10 +1,12 @@
 //! The `README.md` that goes with a result. It is made to be shared, so it holds no local path.
 
-use rpipe_recipes::{ModelPath, ModelSection, Precision, Quantize, Recipe, SavedFile, Weights};
+use rpipe_recipes::{
+    ModelPath, ModelSection, Objective, Precision, Quantize, Recipe, SavedFile, Weights,
+};
 use serde_json::Value;
 
 use super::text::{code_block, code_span, counted, figure, file_name, percent};
-use crate::saved::history::History;
+use crate::saved::history::{Evaluated, History};
 
 pub(crate) const FILE: &str = "README.md";
 /// The most evaluations that the table shows.
@@ -88,6 +90,7 @@ fn text(card: ModelCard) -> String {
     let hub_name = matches!(model.path, ModelPath::Hub(_)).then_some(&*base);
     let name = code_span(file_name(&base));
     let sections = recipe.map(public_sections);
+    let objective = recipe.map_or(Objective::Sft, |it| it.train.objective);
     // A hub name was checked when it was read, and has nothing that a link would misread.
     let source =
         hub_name.map_or(name.clone(), |hub| format!("[`{hub}`](https://huggingface.co/{hub})"));
@@ -97,7 +100,7 @@ fn text(card: ModelCard) -> String {
         FolderKind::Merged => ("A fine-tune of", format!("A LoRA adapter merged into {source}")),
     };
 
-    let mut parts = vec![front_matter(kind, hub_name), format!("# {title} {name}")];
+    let mut parts = vec![front_matter(kind, hub_name, objective), format!("# {title} {name}")];
     parts.push(match &sections {
         Some(sections) => {
             format!("{what}, trained with rpipe on {}{}.", data(sections), length(history))
@@ -126,11 +129,13 @@ fn text(card: ModelCard) -> String {
     parts.join("\n\n") + "\n"
 }
 
-fn front_matter(kind: FolderKind, hub_name: Option<&str>) -> String {
+fn front_matter(kind: FolderKind, hub_name: Option<&str>, objective: Objective) -> String {
     // To the hub, a "merge" is a blend of several models.
     let (library, relation, tags) = match kind {
-        FolderKind::Adapter => ("peft", "adapter", "rpipe, sft, lora"),
-        FolderKind::Model | FolderKind::Merged => ("transformers", "finetune", "rpipe, sft"),
+        FolderKind::Adapter => ("peft", "adapter", format!("rpipe, {objective}, lora")),
+        FolderKind::Model | FolderKind::Merged => {
+            ("transformers", "finetune", format!("rpipe, {objective}"))
+        }
     };
     let base = hub_name.map_or_else(String::new, |name| {
         format!("base_model: {}\nbase_model_relation: {relation}\n", Value::from(name))
@@ -153,6 +158,15 @@ fn public_sections(recipe: &Recipe) -> toml::Table {
     }
     let mut sections: toml::Table = recipe.to_toml().parse().unwrap_or_default();
     sections.retain(|name, _| name != "hardware" && name != "output");
+    for reward in sections
+        .iter_mut()
+        .filter_map(|(_, it)| it.as_array_mut())
+        .flatten()
+        .filter_map(toml::Value::as_table_mut)
+    {
+        reward.remove("folder");
+        reward.get_mut("command").into_iter().for_each(shorten);
+    }
     let settings = sections.iter_mut().filter_map(|(_, keys)| keys.as_table_mut()).flatten();
     settings.filter(|(key, _)| *key != "system").for_each(|(_, value)| shorten(value));
     sections
@@ -160,11 +174,15 @@ fn public_sections(recipe: &Recipe) -> toml::Table {
 
 /// With a line for each key, where the crate's writer would give inline tables sections of their own.
 fn to_toml(sections: &toml::Table) -> String {
-    let section = |(name, keys): (&String, &toml::Value)| {
+    let section = |name: &str, keys: &toml::Value| {
         let keys = keys.as_table().into_iter().flatten();
         format!("[{name}]\n{}", String::from_iter(keys.map(|(key, is)| format!("{key} = {is}\n"))))
     };
-    Vec::from_iter(sections.iter().map(section)).join("\n")
+    let all = sections.iter().flat_map(|(name, keys)| match keys.as_array() {
+        Some(list) => list.iter().map(|keys| section(&format!("[{name}]"), keys)).collect(),
+        None => vec![section(name, keys)],
+    });
+    Vec::from_iter(all).join("\n")
 }
 
 fn data(sections: &toml::Table) -> String {
@@ -222,12 +240,12 @@ fn results(ModelCard { kind, recipe, history, gap, .. }: ModelCard) -> Vec<Strin
     let mut parts = Vec::new();
     if let Some(own) = history.as_saved {
         let how = if kind == FolderKind::Model { "As saved" } else { "On the original base model" };
-        let loss = figure(own.loss);
-        let perplexity = figure(own.perplexity);
-        let accuracy = percent(own.accuracy);
-        parts.push(format!(
-            "{how}, the held-out loss is {loss}, the perplexity {perplexity} and the token accuracy {accuracy}."
-        ));
+        let figures = figures(&own).into_iter().map(|(name, value)| (name.to_lowercase(), value));
+        let mut figures = Vec::from_iter(figures.enumerate().map(|(at, (name, value))| {
+            format!("the {name} {}{value}", if at == 0 { "is " } else { "" })
+        }));
+        let last = figures.pop_if(|_| own.reward.is_none()).map(|last| format!(" and {last}"));
+        parts.push(format!("{how}, {}{}.", figures.join(", "), last.unwrap_or_default()));
     }
     let of_training =
         Vec::from_iter(training_loss(history).into_iter().chain(evaluations(history)));
@@ -256,10 +274,14 @@ fn results(ModelCard { kind, recipe, history, gap, .. }: ModelCard) -> Vec<Strin
 }
 
 fn training_loss(history: &History) -> Option<String> {
-    let [first, last] = [history.loss.first?, history.loss.last?]
+    let (name, series) = match history.reward.last {
+        Some(_) => ("reward", &history.reward),
+        None => ("loss", &history.loss),
+    };
+    let [first, last] = [series.first?, series.last?]
         .map(|point| format!("{} at step {}", figure(point.figure), point.step));
     let both = if first == last { last } else { format!("{first}, and {last}") };
-    Some(format!("The training loss was {both}."))
+    Some(format!("The training {name} was {both}."))
 }
 
 /// A table of the first evaluation, the last, and some spread evenly between them.
@@ -268,14 +290,30 @@ fn evaluations(history: &History) -> Option<String> {
     let last = all.len().checked_sub(1)?;
     let rows = all.len().min(MOST_ROWS);
     let rows = (0..rows).map(|row| all[row * last / (rows - 1).max(1)]).map(|it| {
-        let step = it.step;
-        let accuracy = percent(it.accuracy);
-        let [loss, perplexity] = [it.loss, it.perplexity].map(figure);
-        let before = if step == 0 { " (before training)" } else { "" };
-        format!("\n| {step}{before} | {loss} | {perplexity} | {accuracy} |")
+        let before = if it.step == 0 { " (before training)" } else { "" };
+        let cells = figures(&it).into_iter().map(|(_, value)| format!(" {value} |"));
+        format!("\n| {}{before} |{}", it.step, String::from_iter(cells))
     });
-    let head = "| Step | Held-out loss | Perplexity | Token accuracy |\n|---|---|---|---|";
-    Some(format!("{head}{}", String::from_iter(rows)))
+    let names = Vec::from_iter(figures(&all[last]).into_iter().map(|(name, _)| name));
+    let rule = "---|".repeat(1 + names.len());
+    Some(format!("| Step | {} |\n|{rule}{}", names.join(" | "), String::from_iter(rows)))
+}
+
+/// Those that an evaluation's objective has, by name.
+fn figures(it: &Evaluated) -> Vec<(&'static str, String)> {
+    let loss = ("Held-out loss", figure(it.loss));
+    match (it.reward, it.reward_accuracy) {
+        (Some(_), _) => vec![("Held-out reward", figure(it.reward))],
+        (_, Some(_)) => {
+            let margin = it.reward_margin.map_or("not known".into(), |it| figure(Some(it)));
+            vec![loss, ("Reward margin", margin), ("Reward accuracy", percent(it.reward_accuracy))]
+        }
+        _ => vec![
+            loss,
+            ("Perplexity", figure(it.perplexity)),
+            ("Token accuracy", percent(it.accuracy)),
+        ],
+    }
 }
 
 #[cfg(test)]

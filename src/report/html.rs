@@ -1,15 +1,20 @@
 //! A run's `report.html`: one file, with no script and nothing to fetch.
 
+use rpipe_recipes::Objective;
+
 use super::chart::{Curve, Scale, chart};
 use super::resources;
 use super::text::{count, counted, escape, figure, file_name, percent};
 use crate::job::Job;
 use crate::job::estimate::human_time;
 use crate::results::Trace;
-use crate::saved::history::History;
+use crate::results::answers::Answer;
+use crate::saved::history::{Evaluated, History, SampleAnswers};
 use crate::saved::series::Series;
 
 const STYLE: &str = include_str!("style.css");
+/// How much of the end of a prompt is shown.
+const PROMPT_CHARACTERS: usize = 1200;
 
 /// With no `trace`, the timeline is the plan's.
 pub(crate) fn html(job: &Job, history: &History, trace: Option<&Trace>) -> String {
@@ -19,7 +24,8 @@ pub(crate) fn html(job: &Job, history: &History, trace: Option<&Trace>) -> Strin
     let model = escape(&recipe.0.model.path.to_string());
     let faults = faults(history);
     let tiles = tiles(job, history);
-    let curves = curves(history);
+    let curves = curves(recipe.0.train.objective, history);
+    let samples = samples(history);
     let time = resources::time(&job.estimate, trace);
     let memory = resources::memory(&job.estimate);
     let plan = escape(&job.to_string());
@@ -40,7 +46,7 @@ pub(crate) fn html(job: &Job, history: &History, trace: Option<&Trace>) -> Strin
 <header><h1>{name}</h1><p>{what} <b>{model}</b></p></header>
 {faults}<dl>{tiles}</dl>
 <h2>Training</h2>
-{curves}<h2>Where the workers' time goes</h2>
+{curves}{samples}<h2>Where the workers' time goes</h2>
 {time}<h2>Memory, as planned</h2>
 {memory}<h2>Plan</h2>
 <pre>{plan}</pre>
@@ -63,6 +69,9 @@ fn faults(history: &History) -> String {
             let steps = counted(skipped, "step");
             format!("The update was skipped in {steps}, as the gradient was not finite.")
         }),
+        history.has_no_signal().then(|| {
+            "The answers to each prompt all had the same reward, so nothing was learnt.".into()
+        }),
     ];
     faults.into_iter().flatten().map(|fault| format!("<p class=\"alert\">{fault}</p>\n")).collect()
 }
@@ -72,27 +81,35 @@ fn tiles(job: &Job, history: &History) -> String {
     let tile = |name: &str, value: String, note: String| {
         format!("<div><dt>{name}</dt><dd>{value}</dd><dd class=\"note\">{note}</dd></div>\n")
     };
-    let change = |name, series: &Series, show: fn(Option<f64>) -> String| {
+    let change = |name: &str, series: &Series, show: fn(Option<f64>) -> String| {
         let Some((first, last)) = series.first.zip(series.last) else { return String::new() };
         let from =
             if first == last { String::new() } else { format!("from {} ", show(first.figure)) };
         tile(name, show(last.figure), format!("{from}at step {}", count(first.step)))
     };
-    let held_out = history.held_out(|it| it.loss);
-    let mut tiles = change("Training loss", &history.loss, figure);
-    if let Some(own) = history.as_saved {
+    let objective = job.recipe().0.train.objective;
+    let Headline { name, training, held_out: of } = Headline::of(objective, history);
+    let held_out = history.held_out(of);
+    let mut tiles = change(&format!("Training {name}"), training, figure);
+    if let Some(own) = &history.as_saved {
         let note = if job.recipe().trains_adapter() { "on the original base" } else { "as saved" };
-        tiles += &tile("The result's held-out loss", figure(own.loss), note.into());
-        tiles += &change("Held-out loss in training", &held_out, figure);
+        tiles += &tile(&format!("The result's held-out {name}"), figure(of(own)), note.into());
+        tiles += &change(&format!("Held-out {name} in training"), &held_out, figure);
     } else {
-        tiles += &change("Held-out loss", &held_out, figure);
+        tiles += &change(&format!("Held-out {name}"), &held_out, figure);
     }
     let last = held_out.last.map(|last| last.step);
     if let Some(best) = history.best().filter(|best| Some(best.step) != last) {
         let note = format!("at step {}", count(best.step));
-        tiles += &tile("Best held-out loss", figure(best.loss), note);
+        tiles += &tile(&format!("Best held-out {name}"), figure(of(&best)), note);
     }
-    tiles += &change("Held-out accuracy", &history.held_out(|it| it.accuracy), percent);
+    tiles += &match objective {
+        Objective::Sft => change("Held-out accuracy", &history.held_out(|it| it.accuracy), percent),
+        Objective::Dpo | Objective::Kto => {
+            change("Held-out reward accuracy", &history.held_out(|it| it.reward_accuracy), percent)
+        }
+        Objective::Grpo => change("Tokens an answer", &history.completion_tokens, figure),
+    };
     let done = history.steps();
     tiles += &tile("Steps", count(done), format!("of {}", count(job.steps())));
     let tokens = history.tokens;
@@ -105,22 +122,86 @@ fn tiles(job: &Job, history: &History) -> String {
     tiles
 }
 
-fn curves(history: &History) -> String {
-    let held_out = &history.held_out(|it| it.loss);
-    let both = [
-        Curve { name: "training", class: "blue", series: &history.loss },
-        Curve { name: "held-out", class: "orange", series: held_out },
-    ];
-    let loss = chart("Loss", &both, Scale::Fitted);
+/// The figure that says most about a run.
+struct Headline<'a> {
+    name: &'static str,
+    training: &'a Series,
+    held_out: fn(&Evaluated) -> Option<f64>,
+}
+
+impl<'a> Headline<'a> {
+    fn of(objective: Objective, history: &'a History) -> Self {
+        match objective {
+            Objective::Grpo => {
+                Self { name: "reward", training: &history.reward, held_out: |it| it.reward }
+            }
+            _ => Self { name: "loss", training: &history.loss, held_out: |it| it.loss },
+        }
+    }
+}
+
+fn samples(history: &History) -> String {
+    let answer = |label: &str, answer: &Answer| {
+        let cut = if answer.complete { "" } else { ", cut off" };
+        format!("<div><p class=\"note\">{label}{cut}</p><p>{}</p></div>", escape(&answer.text))
+    };
+    let sample = |SampleAnswers { prompt, before, after }: &SampleAnswers| {
+        let skipped = prompt.chars().count().saturating_sub(PROMPT_CHARACTERS);
+        let start = if skipped > 0 { "…" } else { "" };
+        let prompt = escape(&String::from_iter(prompt.chars().skip(skipped)));
+        let [before, after] = [answer("Before", before), answer("After", after)];
+        format!(
+            "<div class=\"panel sample\"><p class=\"note\">{start}{prompt}</p>{before}{after}</div>\n"
+        )
+    };
+    match String::from_iter(history.samples.iter().map(sample)) {
+        none if none.is_empty() => none,
+        all => format!("<h2>Answers to held-out prompts</h2>\n{all}"),
+    }
+}
+
+fn curves(objective: Objective, history: &History) -> String {
+    let both = |name, training, of: fn(&Evaluated) -> Option<f64>| {
+        let curves = [
+            Curve { name: "training", class: "blue", series: training },
+            Curve { name: "held-out", class: "orange", series: &history.held_out(of) },
+        ];
+        chart(name, &curves, Scale::Fitted)
+    };
+    let Headline { training, held_out, .. } = Headline::of(objective, history);
+    let loss =
+        both(if objective == Objective::Grpo { "Reward" } else { "Loss" }, training, held_out);
     if loss.is_empty() {
         return "<p class=\"panel\">No step has ended.</p>\n".into();
     }
     let one =
         |name, class, series: &Series, scale| chart(name, &[Curve { name, class, series }], scale);
-    let accuracy = history.held_out(|it| Some(100.0 * it.accuracy?));
+    let own = match objective {
+        Objective::Sft => [
+            one("Held-out loss", "orange", &history.held_out(held_out), Scale::Fitted),
+            one(
+                "Held-out token accuracy, %",
+                "orange",
+                &history.held_out(|it| Some(100.0 * it.accuracy?)),
+                Scale::Fitted,
+            ),
+        ],
+        Objective::Dpo | Objective::Kto => [
+            both("Reward margin", &history.reward_margin, |it| it.reward_margin),
+            both("Reward accuracy", &history.reward_accuracy, |it| it.reward_accuracy),
+        ],
+        Objective::Grpo => [
+            one("Tokens an answer", "blue", &history.completion_tokens, Scale::FromZero),
+            one(
+                "Share of groups with equal rewards",
+                "blue",
+                &history.equal_groups,
+                Scale::FromZero,
+            ),
+        ],
+    };
     let others = [
-        one("Held-out loss", "orange", held_out, Scale::Fitted),
-        one("Held-out token accuracy, %", "orange", &accuracy, Scale::Fitted),
+        own.concat(),
         one("Learning rate", "blue", &history.learning_rate, Scale::FromZero),
         one("Gradient norm, before clipping", "blue", &history.grad_norm, Scale::Fitted),
         one("Tokens a second", "blue", &history.tokens_per_second, Scale::FromZero),

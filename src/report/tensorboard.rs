@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::saved::history::tokens_per_second;
 
-/// Each field's tag, which is transformers' wherever that has one.
-const TAGS: [(&str, &str); 9] = [
+/// Each field's tag, which is transformers' or TRL's wherever they have one.
+const TAGS: [(&str, &str); 18] = [
     ("loss", "train/loss"),
     ("grad_norm", "train/grad_norm"),
     ("learning_rate", "train/learning_rate"),
@@ -20,6 +20,15 @@ const TAGS: [(&str, &str); 9] = [
     ("eval_perplexity", "eval/perplexity"),
     ("eval_accuracy", "eval/accuracy"),
     ("eval_seconds", "eval/runtime"),
+    ("reward", "train/reward"),
+    ("reward_std", "train/reward_std"),
+    ("reward_margin", "train/rewards/margins"),
+    ("reward_accuracy", "train/rewards/accuracies"),
+    ("completion_tokens", "train/completions/mean_length"),
+    ("equal_groups", "train/frac_reward_zero_std"),
+    ("eval_reward", "eval/reward"),
+    ("eval_reward_margin", "eval/rewards/margins"),
+    ("eval_reward_accuracy", "eval/rewards/accuracies"),
 ];
 
 /// An event file that is being written.

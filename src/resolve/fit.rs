@@ -8,6 +8,8 @@ use rpipe_recipes::{MachineProfile, Outline, Recipe, Weights, printable};
 
 use super::environment::calibration_is_on;
 use super::machine::{TargetMachine, capped, float_type, updates};
+use super::source::ModelUse;
+use super::steps::StepMaker;
 use super::workers;
 use super::{bench_hooks, budgets};
 use crate::error::Result;
@@ -49,6 +51,7 @@ pub(super) struct Fitting<'a> {
     pub recipe: &'a Recipe,
     pub model: &'a Arc<Model>,
     pub outline: &'a Outline,
+    pub purpose: ModelUse,
 }
 
 impl Fitting<'_> {
@@ -97,12 +100,14 @@ impl Fitting<'_> {
         let most_tokens = counts.longest.max(outline.held_out.longest);
         let about =
             |row: &String| format!("the longest row, {}, has {most_tokens} tokens", printable(row));
-        let shape = StepShape {
-            steps: outline.samples.clone(),
-            loss_token_share: counts.target_tokens as f64 / counts.tokens as f64,
-            longest_row,
-            about_longest_row: outline.longest_row.as_ref().map(about),
+        let steps = StepMaker {
+            recipe,
+            outline,
+            purpose: self.purpose,
+            context: model.architecture().context,
         };
+        let about_longest_row = outline.longest_row.as_ref().map(about);
+        let shape = StepShape { about_longest_row, ..steps.shape(longest_row) };
         let updates = updates(&recipe.train);
         let mut hardware = capped(&recipe.train, &recipe.hardware, target.workers());
         hardware.micro_batch_tokens = sizes.micro_batch_tokens;

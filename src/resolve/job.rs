@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rpipe_engine::{Adapter, Base};
 use rpipe_recipes::hub::ModelFolder;
-use rpipe_recipes::{ByteSize, Dataset, Devices, Loader, Outline, Recipe};
+use rpipe_recipes::{ByteSize, Dataset, Devices, Loader, Objective, Outline, Recipe};
 
 use super::data;
 use super::fit::{Fitted, Fitting};
@@ -26,7 +26,11 @@ pub(crate) struct Request<'a> {
 
 /// As much as a caller needs of a recipe's data.
 pub(crate) trait JobData: Sized {
-    fn read(source: &ModelSource, observer: &mut dyn FnMut(Event)) -> Result<Self>;
+    fn read(
+        source: &ModelSource,
+        keeps_questions: bool,
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Self>;
 
     fn outline(&self) -> Outline;
 
@@ -35,8 +39,13 @@ pub(crate) trait JobData: Sized {
 }
 
 impl JobData for Arc<Dataset> {
-    fn read(source: &ModelSource, observer: &mut dyn FnMut(Event)) -> Result<Self> {
-        data::load(&Loader::from_env(), source, observer).map(Arc::new)
+    fn read(
+        source: &ModelSource,
+        keeps_questions: bool,
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        data::load(&Loader { keeps_questions, ..Loader::from_env() }, source, observer)
+            .map(Arc::new)
     }
 
     fn outline(&self) -> Outline {
@@ -49,7 +58,7 @@ impl JobData for Arc<Dataset> {
 }
 
 impl JobData for Outline {
-    fn read(source: &ModelSource, observer: &mut dyn FnMut(Event)) -> Result<Self> {
+    fn read(source: &ModelSource, _: bool, observer: &mut dyn FnMut(Event)) -> Result<Self> {
         data::outline(source, observer)
     }
 
@@ -73,19 +82,21 @@ pub(crate) fn resolve<R: JobData>(
     rows: Option<R>,
     observer: &mut dyn FnMut(Event),
 ) -> Result<ResolvedJob<R>> {
-    let Request { target, earlier, .. } = request;
+    let Request { target, earlier, purpose, .. } = request;
     let source = ModelSource::open(request.recipe, observer)?;
     let mut recipe = source.recipe.clone();
     let earlier_precision = earlier.map(|earlier| earlier.train.precision);
     recipe.train.precision = target.precision(recipe.train.precision, earlier_precision, observer);
-    let model = source.model(request.purpose)?;
-    let model = Arc::new(target.admit(model, recipe.train.precision)?);
+    let model = source.model(purpose)?;
+    let is_answering = matches!(purpose, ModelUse::Answering(_));
+    let decodes = is_answering || recipe.train.objective == Objective::Grpo;
+    let model = Arc::new(target.admit(model, recipe.train.precision, decodes)?);
 
-    let rows = rows.map_or_else(|| R::read(&source, observer), Ok)?;
+    let rows = rows.map_or_else(|| R::read(&source, is_answering, observer), Ok)?;
     rows.pin(&mut recipe.data);
     let outline = rows.outline();
 
-    let fitting = Fitting { target, recipe: &recipe, model: &model, outline: &outline };
+    let fitting = Fitting { target, recipe: &recipe, model: &model, outline: &outline, purpose };
     let Fitted { plan, sizes } = match earlier {
         Some(earlier) => fitting.after(earlier, observer)?,
         None => fitting.afresh()?,

@@ -1,6 +1,6 @@
 //! Where a job is to run: on this machine's devices, or on a machine that is only described.
 
-use rpipe_devices::{DType, Nominal, Precision, cuda};
+use rpipe_devices::{DType, Needs, Nominal, Precision, cuda};
 use rpipe_engine::{
     Clipping, Hardware, Model, Moments, Placement, Storage, UpdateMode, Updates, WorkerSpec,
 };
@@ -50,7 +50,12 @@ impl TargetMachine {
     }
 
     /// `model` in `precision`, if the workers can run it.
-    pub(super) fn admit(&self, model: Model, precision: rpipe_recipes::Precision) -> Result<Model> {
+    pub(super) fn admit(
+        &self,
+        model: Model,
+        precision: rpipe_recipes::Precision,
+        decodes: bool,
+    ) -> Result<Model> {
         use rpipe_recipes::Precision::{Auto, Bf16, F16, F32, Fp8, Int8};
         let model = model.in_precision(match precision {
             F32 => Precision::F32,
@@ -61,7 +66,7 @@ impl TargetMachine {
         })?;
         let has_head_tiles = !matches!(self, Self::Here(workers) if workers.on_vulkan());
         let model = with_suitable_head(model, has_head_tiles)?;
-        let needs = model.needs();
+        let needs = Needs { decodes, ..model.needs() };
         match self {
             Self::Here(workers) => workers.check(&needs)?,
             Self::Described(machine) => machine.gpus.iter().try_for_each(|gpu| {

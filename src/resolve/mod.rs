@@ -14,4 +14,5 @@ pub mod own_layers;
 pub mod prepare;
 pub mod recipe_file;
 pub mod source;
+mod steps;
 pub mod workers;

@@ -42,6 +42,7 @@ pub(crate) fn fit(
         loss_token_share: 1.0,
         longest_row: 1,
         about_longest_row: None,
+        rollouts: None,
     };
     let mut hardware = machine::capped(train, wanted, workers.described());
     let batch = size_of_val(&typical.inputs.values[..]) + size_of_val(&typical.targets.values[..]);

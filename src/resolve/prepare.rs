@@ -51,6 +51,15 @@ impl Job {
         Self::build(recipe, ModelUse::Evaluation, None, dataset, observer)
     }
 
+    /// The same, which will also answer its held-out prompts with up to so many tokens.
+    pub(crate) fn for_answering(
+        recipe: &rpipe_recipes::Recipe,
+        max_tokens: usize,
+        observer: &mut dyn FnMut(Event),
+    ) -> Result<Self> {
+        Self::build(recipe, ModelUse::Answering(max_tokens), None, None, observer)
+    }
+
     fn build(
         recipe: &rpipe_recipes::Recipe,
         purpose: ModelUse,

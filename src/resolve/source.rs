@@ -16,6 +16,8 @@ pub(crate) enum ModelUse {
     Training,
     /// Only scoring the weights that the recipe starts from.
     Evaluation,
+    /// The same, and answering the held-out prompts with up to so many tokens.
+    Answering(usize),
 }
 
 pub(crate) struct ModelSource {
@@ -54,8 +56,10 @@ impl ModelSource {
         let Self { recipe, start, .. } = self;
         let config = self.architecture.clone();
         let model = match (purpose, recipe.train.method) {
-            (ModelUse::Evaluation, _) if start.is_none() => Model::new(config, Method::Frozen)?,
-            (ModelUse::Evaluation, _) => {
+            (ModelUse::Evaluation | ModelUse::Answering(_), _) if start.is_none() => {
+                Model::new(config, Method::Frozen)?
+            }
+            (ModelUse::Evaluation | ModelUse::Answering(_), _) => {
                 let as_it_is = rpipe_recipes::LoraSection {
                     rank: None,
                     alpha: None,

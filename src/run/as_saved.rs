@@ -4,14 +4,18 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rpipe_engine::DType;
-use rpipe_recipes::{ChatTemplate, ModelPath, Precision, Quantize, SavedFile, Weights};
+use rpipe_recipes::{ModelPath, Precision, Quantize, SavedFile, Weights};
 
 use crate::error::Result;
 use crate::event::{Event, StopHandle, Tell};
 use crate::job::Job;
+use crate::objectives::choice;
+use crate::objectives::objective::Compared;
+use crate::objectives::standalone::held_out_reference;
 use crate::recipe::Recipe;
 use crate::report::card::{FolderKind, Gap, ModelCard};
 use crate::results::Evaluation;
+use crate::rewards::Rewards;
 use crate::saved::history::History;
 use crate::train::trainer::{self, Trainer};
 
@@ -40,6 +44,7 @@ pub(super) fn evaluate(
     job: &Job,
     wanted: &Recipe,
     result: &Path,
+    rewards: &mut Rewards,
     stop: &StopHandle,
     tell: Tell,
 ) -> Result<Option<Evaluation>> {
@@ -47,12 +52,11 @@ pub(super) fn evaluate(
     recipe.hardware = wanted.0.hardware.clone();
     recipe.hardware.devices = job.recipe().0.hardware.devices.clone();
     recipe.model.quantize = Quantize::None;
-    // The rows are tokenised already.
-    recipe.model.chat_template = ChatTemplate::None;
     recipe.lora.inherit = Some(false);
     if Gap::of_precision(&recipe).is_some() {
         recipe.train.precision = Precision::Bf16;
     }
+    let start = recipe.clone();
     if job.recipe().trains_adapter() {
         recipe.lora.from = Some(result.into());
     } else {
@@ -63,8 +67,10 @@ pub(super) fn evaluate(
     let quiet = &mut |_: Event| {};
     let rows = Some(Arc::clone(&job.dataset));
     let job = &Job::for_evaluation(&recipe, rows, quiet)?;
+    let mut objective = choice::of(job, rewards);
+    let reference = &held_out_reference(job, objective.as_ref(), || Ok(start), quiet)?;
     let weights = trainer::fetch_weights(&job.recipe().0, &job.folder, quiet)?;
-    let mut trainer = Trainer::load(job, &weights, None, quiet)?;
-    let go_on = |progress: Event| stop.tell_and_check(tell, progress);
-    Ok(Evaluation::of(job.held_out(), &mut trainer, go_on)?.continue_value())
+    let trainer = &mut Trainer::load(job, &weights, None, quiet)?;
+    let go_on = &mut |progress: Event| stop.tell_and_check(tell, progress);
+    objective.evaluate(Compared { trainer, reference }, go_on)
 }

@@ -19,8 +19,8 @@ use crate::saved::fingerprint::{self, Inputs};
 use crate::saved::history::{History, read_history};
 use crate::train::trainer;
 
-/// A held-out loss that ends this many times its start is worth a warning.
-const FAR_WORSE: f64 = 1.1;
+/// A held-out loss that rises by this share of its start is worth a warning.
+const FAR_WORSE: f64 = 0.1;
 
 /// Why a run's last weights are no result.
 pub(super) struct NoResult {
@@ -52,9 +52,12 @@ pub(super) fn warn_if_worse(history: &History, checkpoints: &Checkpoints, tell: 
     let Some(last) = history.evaluations.last() else { return };
     let first = history.evaluations.iter().find(|it| it.target_tokens == last.target_tokens);
     let (Some(start), Some(end)) = (first.and_then(|it| it.loss), last.loss) else { return };
-    if end <= FAR_WORSE * start {
+    if end - start <= FAR_WORSE * start.abs() {
         return;
     }
+    // GRPO's held-out loss is its reward, negated.
+    let (change, sign) =
+        if last.reward.is_some() { ("reward fell", -1.0) } else { ("loss rose", 1.0) };
     let kept = checkpoints.steps();
     let best =
         history.best_of(|it| it.target_tokens == last.target_tokens && kept.contains(&it.step));
@@ -62,12 +65,17 @@ pub(super) fn warn_if_worse(history: &History, checkpoints: &Checkpoints, tell: 
     let help = match best.and_then(|best| Some((best.step, best.loss?))).filter(|it| it.1 < start) {
         Some((step, loss)) => {
             let place = checkpoints.place(step);
-            format!("use the best checkpoint, {}, which has {loss:.4}; or {cure}", place.display())
+            format!(
+                "use the best checkpoint, {}, which has {:.4}; or {cure}",
+                place.display(),
+                sign * loss
+            )
         }
         None => format!("no checkpoint is better than the model that the run began with; {cure}"),
     };
+    let [start, end] = [start, end].map(|loss| sign * loss + 0.0);
     let problem = &format!(
-        "the held-out loss rose from {start:.4} to {end:.4}, so the result is worse than its start"
+        "the held-out {change} from {start:.4} to {end:.4}, so the result is worse than its start"
     );
     tell(Event::Warning { problem, help: &help });
 }

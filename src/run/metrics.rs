@@ -85,6 +85,9 @@ impl Metrics {
             "target_tokens": report.target_tokens,
             "seconds": seconds,
         });
+        for (name, figure) in report.rewards.fields("") {
+            line[name] = figure;
+        }
         if let Some(rate) = matrix_rate {
             line["matrix_share"] = (report.flops / seconds / rate).into();
         }

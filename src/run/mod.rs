@@ -1,31 +1,37 @@
 //! A recipe run to its end: `folder` guards the user's files by its `manifest`, `checkpoints` keeps
 //! those, `metrics` logs each step once, and `training` takes the steps. `resume` takes up an earlier
-//! run, `finished` judges one, and `as_saved` evaluates its result. After a lost GPU, `restart` hands
+//! run, `finished` judges one, and `ended` has `as_saved` evaluate its result and `samples` show it. After a lost GPU, `restart` hands
 //! the run to a new process.
 
 pub mod as_saved;
+pub mod ended;
 pub mod finished;
 pub mod folder;
 pub mod metrics;
 pub mod outcome;
 pub mod restart;
 pub mod resume;
+pub mod samples;
 pub mod training;
 
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::thread;
 
-use rpipe_engine::{Resume, Watchdog};
-use rpipe_recipes::Devices;
+use rpipe_engine::{Resume, Watchdog, Weights};
+use rpipe_recipes::{Devices, Objective};
 
 use self::folder::RunFolder;
 use self::outcome::{EarlierRun, Outcome};
 use self::resume::FoundRun;
-use self::training::TrainingLoop;
+use self::training::{Learner, TrainingLoop};
 use crate::error::{Error, ErrorKind, Restart, Result};
 use crate::event::{Event, StopHandle, Tell};
 use crate::job::Job;
+use crate::objectives::choice;
+use crate::objectives::objective::TrainingObjective;
+use crate::objectives::reference::{ReferenceScores, RowBatch};
 use crate::recipe::Recipe;
+use crate::rewards::{Completion, RewardError, Rewards};
 use crate::saved::names::RECIPE;
 use crate::train::trainer::{self, Trainer};
 
@@ -46,18 +52,39 @@ pub struct Run {
     stop: StopHandle,
     /// What the process before this one left, if that lost a GPU.
     restart: Option<Restart>,
+    rewards: Rewards,
 }
 
 impl Run {
     /// Nothing is read or written yet.
     pub fn new(recipe: &Recipe, earlier: EarlierRun) -> Self {
-        Self { recipe: recipe.clone(), earlier, stop: StopHandle::default(), restart: None }
+        Self {
+            recipe: recipe.clone(),
+            earlier,
+            stop: StopHandle::default(),
+            restart: None,
+            rewards: Rewards::default(),
+        }
     }
 
     /// The run that lost a GPU in another process. It resumes on those of its GPUs that still work.
     pub fn restarted(restart: Restart) -> Result<Self> {
         let run = Self::new(&restart.recipe()?, EarlierRun::Resume);
         Ok(Self { restart: Some(restart), ..run })
+    }
+
+    /// Adds a term to GRPO's reward, beside the recipe's. `function` is given a step's answers, prompt by
+    /// prompt, and returns a finite score for each. If it fails, the run saves a checkpoint and ends.
+    #[must_use]
+    pub fn with_reward(
+        mut self,
+        weight: f64,
+        function: impl FnMut(&[Completion]) -> std::result::Result<Vec<f64>, RewardError>
+        + Send
+        + 'static,
+    ) -> Self {
+        self.rewards.add_function(weight, Box::new(function));
+        self
     }
 
     /// A way to stop it.
@@ -76,6 +103,7 @@ impl Run {
             let problem = format!("{path:?} is not UTF-8, so the run's {RECIPE} could not name it");
             return Err(Error::setup(problem, "rename it, or name it through a symbolic link"));
         }
+        self.check_rewards()?;
         let observer = Mutex::new(observer);
         let tell: Tell = &|event| observer.lock().unwrap_or_else(PoisonError::into_inner)(event);
         let mut folder = RunFolder::claim(&self.recipe, self.earlier)?;
@@ -87,7 +115,22 @@ impl Run {
         })
     }
 
-    fn train_in(&self, folder: &mut RunFolder, tell: Tell) -> Result<Outcome> {
+    fn check_rewards(&self) -> Result<()> {
+        let recipe = &self.recipe.0;
+        match (recipe.train.objective == Objective::Grpo, self.rewards.is_empty()) {
+            (true, true) if recipe.rewards.is_empty() => Err(Error::setup(
+                "GRPO has no reward to train for",
+                "add [[rewards]] with a kind (\"number\", \"exact_match\" or \"regex\") or a command",
+            )),
+            (false, false) => Err(Error::setup(
+                "the run has a reward function, and no use for it",
+                "set train.objective = \"grpo\"",
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    fn train_in(&mut self, folder: &mut RunFolder, tell: Tell) -> Result<Outcome> {
         let observer = &mut |event: Event| tell(event);
         let (recipe, found) = match self.earlier {
             EarlierRun::Resume => resume::find(&self.recipe.0, folder, observer)?,
@@ -110,7 +153,11 @@ impl Run {
         if job.estimate.carried_bytes() > 0 {
             folder.check_room(job)?;
         }
-        let trainer = Trainer::for_training(job, &weights, resume, observer)?;
+        if recipe.train.objective == Objective::Grpo {
+            self.rewards.start(&recipe.rewards)?;
+        }
+        let objective = choice::of(job, &mut self.rewards);
+        let (trainer, reference) = load(job, objective.as_ref(), &weights, resume, observer)?;
         drop(weights);
 
         // Only now is the job sure to start, and anything written.
@@ -127,7 +174,13 @@ impl Run {
         }
         tell(Event::Started { job, done, checkpoint: resume.map(Resume::folder) });
         let watchdog = trainer.engine.watchdog();
-        let mut training = TrainingLoop::new(job, trainer, folder, metrics, tell);
+        let mut training = TrainingLoop::new(
+            job,
+            Learner { trainer, objective, reference },
+            folder,
+            metrics,
+            tell,
+        );
         let outcome = watched(&watchdog, tell, &self.stop, || {
             training.run(&self.stop).map_err(|cause| match training.salvage() {
                 Some(loss) => Restart::new(&self.recipe, job, workers, &loss)
@@ -135,11 +188,41 @@ impl Run {
                 None => cause,
             })
         })?;
+        let ended = training.end();
         if let Outcome::Finished { result } = &outcome {
-            training.measure_result(result, &self.recipe, &self.stop);
+            ended.look_at_result(result, &self.recipe, &mut self.rewards, &self.stop);
         }
         Ok(outcome)
     }
+}
+
+/// The trainer, and every score of the starting model that the rest of the run compares with.
+fn load(
+    job: &Job,
+    objective: &dyn TrainingObjective,
+    weights: &Weights,
+    resume: Option<&Resume>,
+    observer: &mut dyn FnMut(Event),
+) -> Result<(Trainer, ReferenceScores)> {
+    let mut reference = resume.map(|it| ReferenceScores::read(it.folder())).unwrap_or_default();
+    let sequences = |batch| objective.compared(batch);
+    let lacking = reference.lacking(RowBatch::all(job, resume.map_or(0, Resume::step)), sequences);
+    if let Some(resume) = resume.filter(|_| !lacking.is_empty()) {
+        // The run has been extended, or has other held-out rows.
+        job.inputs(weights).check(resume.fingerprint(), resume.folder(), observer)?;
+        reference.fill(
+            &mut Trainer::load(job, weights, None, observer)?,
+            &lacking,
+            sequences,
+            observer,
+        )?;
+    }
+    let mut trainer = Trainer::for_training(job, weights, resume, observer)?;
+    if resume.is_none() {
+        reference.fill(&mut trainer, &lacking, sequences, observer)?;
+    }
+    trainer.checkpoint_files.extend(reference.file());
+    Ok((trainer, reference))
 }
 
 /// Does `work` while another thread polls the watchdog.

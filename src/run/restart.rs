@@ -69,9 +69,12 @@ impl Restart {
     pub(super) fn recipe(&self) -> Result<Recipe> {
         let sections: toml::Table = self.recipe.parse().map_err(garbled)?;
         let mut values = Vec::new();
-        for (section, keys) in &sections {
-            for (key, value) in keys.as_table().into_iter().flatten() {
-                values.push((format!("{section}.{key}"), value.clone()));
+        for (name, section) in sections {
+            match section {
+                toml::Value::Table(keys) => {
+                    values.extend(keys.into_iter().map(|(key, it)| (format!("{name}.{key}"), it)))
+                }
+                rewards => values.push((name, rewards)),
             }
         }
         let mut recipe = rpipe_recipes::Recipe::of(&values)?;

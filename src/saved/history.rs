@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::names::METRICS;
 use super::series::{Point, Series};
 use crate::results::Evaluation;
+use crate::results::answers::Answer;
 
 /// What is known of a run so far. It grows with the evaluations alone.
 #[derive(Default)]
@@ -19,6 +20,13 @@ pub(crate) struct History {
     pub(crate) learning_rate: Series,
     pub(crate) loss_scale: Series,
     pub(crate) tokens_per_second: Series,
+    pub(crate) reward: Series,
+    pub(crate) reward_margin: Series,
+    pub(crate) reward_accuracy: Series,
+    pub(crate) completion_tokens: Series,
+    pub(crate) equal_groups: Series,
+    /// How many steps had a group whose rewards differed.
+    steps_with_signal: u64,
     pub(crate) tokens: u64,
     /// Of the steps.
     pub(crate) seconds: f64,
@@ -29,6 +37,14 @@ pub(crate) struct History {
     pub evaluations: Vec<Evaluated>,
     /// Of the result itself, where that is not quite the model of the last of those.
     pub as_saved: Option<Evaluated>,
+    pub samples: Vec<SampleAnswers>,
+}
+
+/// A held-out prompt, as the model is given it, with its answers before and after training.
+pub(crate) struct SampleAnswers {
+    pub prompt: String,
+    pub before: Answer,
+    pub after: Answer,
 }
 
 /// A figure that was not finite is `None`.
@@ -40,6 +56,12 @@ pub(crate) struct Evaluated {
     pub accuracy: Option<f64>,
     /// It tells one set of held-out rows from another, as a resumed run may change them.
     pub target_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward_margin: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reward_accuracy: Option<f64>,
 }
 
 impl Evaluated {
@@ -54,6 +76,9 @@ impl Evaluated {
             perplexity: line["eval_perplexity"].as_f64(),
             accuracy: line["eval_accuracy"].as_f64(),
             target_tokens: line["eval_target_tokens"].as_u64(),
+            reward: line["eval_reward"].as_f64(),
+            reward_margin: line["eval_reward_margin"].as_f64(),
+            reward_accuracy: line["eval_reward_accuracy"].as_f64(),
         }
     }
 }
@@ -69,6 +94,11 @@ impl History {
             ("grad_norm", &mut self.grad_norm),
             ("learning_rate", &mut self.learning_rate),
             ("loss_scale", &mut self.loss_scale),
+            ("reward", &mut self.reward),
+            ("reward_margin", &mut self.reward_margin),
+            ("reward_accuracy", &mut self.reward_accuracy),
+            ("completion_tokens", &mut self.completion_tokens),
+            ("equal_groups", &mut self.equal_groups),
         ] {
             line.get(key).inspect(|figure| series.add(Point { step, figure: figure.as_f64() }));
         }
@@ -78,6 +108,8 @@ impl History {
         }
         self.seconds += line["seconds"].as_f64().unwrap_or(0.0);
         self.eval_seconds += line["eval_seconds"].as_f64().unwrap_or(0.0);
+        self.steps_with_signal +=
+            u64::from(line["equal_groups"].as_f64().is_some_and(|it| it < 1.0));
         self.skipped += u64::from(line["skipped"] == true);
     }
 
@@ -89,6 +121,11 @@ impl History {
     /// The last step that it has, or 0.
     pub fn steps(&self) -> u64 {
         self.loss.last.map_or(0, |last| last.step)
+    }
+
+    /// Whether it is of GRPO, and no group's rewards have ever differed.
+    pub fn has_no_signal(&self) -> bool {
+        self.equal_groups.last.is_some() && self.steps_with_signal == 0
     }
 
     /// Whether the last step's loss was not finite.

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use rpipe_engine::{Adapter, Architecture, Checkpoint, Model, Packing, RECORD};
+use rpipe_engine::{Adapter, Architecture, Checkpoint, Packing, RECORD};
 use rpipe_recipes::hub::{self, Hub, ModelFolder};
 use rpipe_recipes::{ChatTemplate, ModelPath, Recipe, Weights};
 use serde_json::Value;
@@ -110,13 +110,10 @@ impl ModelReference {
         [Packing::Nf4, Packing::Fp8].into_iter().find(|it| it.to_string() == *word)
     }
 
-    /// `model` with its base quantised as it was in training.
-    pub fn on_quantized_base(&self, model: Model) -> Result<Model> {
-        let Some(packing) = self.packing() else {
-            let problem = "--quantized-base is for an adapter that was trained with model.quantize";
-            return Err(Error::setup(problem, "leave it out"));
-        };
-        Ok(model.quantized(packing)?)
+    /// The same, for `--quantized-base`.
+    pub fn base_packing(&self) -> Result<Packing> {
+        let problem = "--quantized-base is for an adapter that was trained with model.quantize";
+        self.packing().ok_or_else(|| Error::setup(problem, "leave it out"))
     }
 
     /// Fetches the base model's weights if they are on the hub, and opens them. Unless the user has

@@ -12,10 +12,14 @@ use super::trainer::Trainer;
 use crate::error::Result;
 use crate::event::Event;
 use crate::example::Example;
-use crate::results::Evaluation;
+use crate::results::{Evaluation, RewardFigures};
 
 /// Batches that are queued behind the one that is waited for, so the workers never run dry.
 const AHEAD: usize = 1;
+
+/// Starts a batch's forward passes on one version of the weights.
+type StartForward =
+    fn(&mut rpipe_engine::Trainer, &[rpipe_engine::Example]) -> rpipe_engine::Result<StepHandle>;
 
 impl Trainer {
     /// How well the weights, with every committed update, predict any number of examples.
@@ -33,10 +37,19 @@ impl Trainer {
     ///
     /// Weights play no part. Otherwise it is as [`Trainer::evaluate`].
     pub fn log_probs(&mut self, examples: &[Example]) -> Result<Vec<Vec<f32>>> {
+        self.log_probs_by(rpipe_engine::Trainer::evaluate, examples)
+    }
+
+    /// The same on the weights that the run began with, which a job keeps if its `grpo.beta` is above 0.
+    pub fn reference_log_probs(&mut self, examples: &[Example]) -> Result<Vec<Vec<f32>>> {
+        self.log_probs_by(rpipe_engine::Trainer::evaluate_reference, examples)
+    }
+
+    fn log_probs_by(&mut self, start: StartForward, examples: &[Example]) -> Result<Vec<Vec<f32>>> {
         let rows = self.with_targets(examples)?.into_iter();
         let mut all = Vec::new();
         let keep = |batch: StepHandle| batch.log_probs().map(|more| all.extend(more));
-        let Continue(()) = self.forward::<Infallible>(rows, |_| Continue(()), keep)?;
+        let Continue(()) = self.forward::<Infallible>(start, rows, |_| Continue(()), keep)?;
         let mut all = all.into_iter();
         let mut next = |is_target: bool| is_target.then(|| all.next()).flatten().unwrap_or(0.0);
         Ok(examples.iter().map(|example| example.targets().map(&mut next).collect()).collect())
@@ -51,6 +64,7 @@ impl Trainer {
     /// Runs `rows` in batches, and gives those to `take` in order.
     fn forward<'e, B>(
         &mut self,
+        start: StartForward,
         mut rows: impl ExactSizeIterator<Item: Borrow<Example<'e>>>,
         mut go_on: impl FnMut(Event) -> ControlFlow<B>,
         mut take: impl FnMut(StepHandle) -> rpipe_engine::Result<()>,
@@ -65,7 +79,7 @@ impl Trainer {
             }
             let batch = Vec::from_iter(rows.by_ref().take(size));
             let batch = Vec::from_iter(batch.iter().map(|row| row.borrow().for_engine()));
-            running.push_back(self.engine.evaluate(&batch)?);
+            running.push_back(start(&mut self.engine, &batch)?);
             let ended = running.len().saturating_sub(AHEAD);
             running.drain(..ended).try_for_each(&mut take)?;
         }
@@ -83,7 +97,11 @@ impl Evaluation {
     ) -> Result<ControlFlow<B, Self>> {
         let began = Instant::now();
         let mut score = Score::default();
-        if let Break(why) = trainer.forward(rows, go_on, |batch| batch.add_to(&mut score))? {
+        if let Break(why) =
+            trainer.forward(rpipe_engine::Trainer::evaluate, rows, go_on, |batch| {
+                batch.add_to(&mut score)
+            })?
+        {
             return Ok(Break(why));
         }
         Ok(Continue(Self {
@@ -91,6 +109,7 @@ impl Evaluation {
             accuracy: score.hits as f64 / score.loss_tokens as f64,
             target_tokens: score.loss_tokens,
             seconds: began.elapsed().as_secs_f64(),
+            rewards: RewardFigures::default(),
         }))
     }
 }

@@ -8,7 +8,7 @@ use rpipe_engine::{
     AdamW, Base, Checkpoint, DType, Resume, Start, TrainerSettings, Weights, is_untrained,
 };
 use rpipe_recipes::hub::ModelFolder;
-use rpipe_recipes::{SavedFile, set_dtype};
+use rpipe_recipes::{Prompter, SavedFile, set_dtype};
 
 use crate::error::Result;
 use crate::event::Event;
@@ -19,7 +19,7 @@ use crate::resolve::bench_hooks;
 use crate::resolve::environment;
 use crate::resolve::inherit;
 use crate::resolve::workers;
-use crate::results::{StepReport, Trace};
+use crate::results::{RewardFigures, StepReport, Trace};
 use crate::saved::draft::{self, Draft};
 use crate::saved::find;
 use crate::saved::fingerprint;
@@ -36,7 +36,9 @@ pub struct Trainer {
     /// What is saved beside the weights.
     companions: Vec<SavedFile>,
     /// What a checkpoint holds besides.
-    recipe_file: SavedFile,
+    pub(crate) checkpoint_files: Vec<SavedFile>,
+    /// Only if the job generates text.
+    pub(super) prompter: Option<Prompter>,
     pub(crate) provenance: Provenance,
 }
 
@@ -108,6 +110,7 @@ impl Trainer {
             fingerprint::digest(files, observer)?;
         }
         let plan = Arc::clone(&job.estimate.plan);
+        let prompter = plan.shape.rollouts.map(|_| job.prompter()).transpose()?;
         let devices = workers::open(&job.devices)?;
         let start = Start { weights, adapter: job.start.as_ref(), resume };
         let engine = rpipe_engine::Trainer::new(plan, devices, start, settings)?;
@@ -116,10 +119,11 @@ impl Trainer {
             batch_size: train.batch_size,
             base: job.base.clone(),
             companions,
-            recipe_file: SavedFile {
+            checkpoint_files: vec![SavedFile {
                 name: RECIPE.into(),
                 contents: job.recipe().to_toml().into_bytes(),
-            },
+            }],
+            prompter,
             provenance: Provenance::default(),
         };
         trainer.poll_events(observer);
@@ -173,7 +177,7 @@ impl Trainer {
     /// As [`Trainer::save`], with all else that [`Trainer::resume`] needs.
     pub fn checkpoint(&mut self, folder: impl AsRef<Path>) -> Result<()> {
         let folder = folder.as_ref();
-        let files = self.files(DType::F32, std::slice::from_ref(&self.recipe_file));
+        let files = self.files(DType::F32, &self.checkpoint_files);
         let fingerprint = self.provenance.fingerprint.clone();
         let fill = |aside: &_| self.engine.checkpoint(aside, &self.base, fingerprint);
         Draft::write(folder, &files, fill)?.commit()
@@ -283,6 +287,7 @@ impl StepHandle {
             skipped,
             loss_scale,
             flops,
+            rewards: RewardFigures::default(),
         })
     }
 }

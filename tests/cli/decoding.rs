@@ -1,12 +1,13 @@
 //! The logits behind `rpipe generate`, on each family's tiny model with its recorded adapter.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use rpipe_devices::cpu::{Cpu, CpuOptions};
 use rpipe_devices::cuda::Cuda;
 use rpipe_devices::{Device, random};
 use rpipe_engine::{
-    Adapter, Architecture, Budgets, Checkpoint, Decoder, LoadedModel, Model, Precision,
+    Adapter, Architecture, Budgets, Checkpoint, Decoder, ExecutionPlan, LoadedModel, Pick, Picker,
+    Precision, Trainer, Weights, WorkerSpec,
 };
 use rpipe_standin::{StandIn, in_child};
 use safetensors::Dtype;
@@ -46,7 +47,6 @@ pub const FAMILIES: [&str; 29] = [
     "qwen4_moe",
     "qwen4_exp_text",
 ];
-const AMPLE: Budgets = Budgets { device: u64::MAX, host: 0 };
 
 /// A model's folder in a case, and any adapter's.
 #[derive(Clone, Copy)]
@@ -62,45 +62,121 @@ impl<'a> Subject<'a> {
         Self { case, model: "model", adapter: Some("start"), precision: Precision::F32 }
     }
 
-    fn structure(self) -> (Model, Option<Adapter>) {
+    fn adapter(self) -> Option<Adapter> {
         let config = Architecture::read(&self.case.path(self.model)).unwrap();
-        let adapter =
-            self.adapter.map(|name| Adapter::open(&self.case.path(name), &config).unwrap());
-        (LoadedModel::structure(config, adapter.as_ref(), self.precision).unwrap(), adapter)
+        self.adapter.map(|name| Adapter::open(&self.case.path(name), &config).unwrap())
     }
 
-    fn decoder(self, device: &Arc<dyn Device>, budgets: Budgets, tokens: usize) -> Decoder {
-        let (model, adapter) = self.structure();
-        let base = Checkpoint::open(&self.case.path(self.model)).unwrap();
-        Decoder::new(LoadedModel::open(model, base, adapter).unwrap(), device, budgets, tokens)
-            .unwrap()
+    fn plan(self, room: &Room, length: usize) -> rpipe_engine::Result<ExecutionPlan> {
+        let config = Architecture::read(&self.case.path(self.model)).unwrap();
+        let model = LoadedModel::structure(config, self.adapter().as_ref(), self.precision)?;
+        let worker = WorkerSpec::of(room.device.as_ref());
+        ExecutionPlan::for_decoding(model.into(), worker, room.budgets, room.slots, length + 1)
     }
 
-    /// The logits after a seeded text that is read in pieces of these lengths.
-    fn logits_on(self, device: &Arc<dyn Device>, budgets: Budgets, pieces: &[usize]) -> Vec<f32> {
-        let mut decoder = self.decoder(device, budgets, pieces.iter().sum());
-        let mut ids = (0..).map(|at| (random::bits(3, at) % 97) as u32);
-        let each = pieces.iter().map(|&n| decoder.extend(&Vec::from_iter(ids.by_ref().take(n))));
-        each.map(Result::unwrap).reduce(|_, last| last).unwrap()
+    /// For each text, the logits after its prompt and after each later token.
+    fn decode(self, room: Room, texts: &[ForcedText]) -> Vec<Vec<Vec<f32>>> {
+        let length = texts.iter().map(|text| text.ids.len()).max().unwrap();
+        let plan = self.plan(&room, length).unwrap();
+        let weights = Weights::Checkpoint(Checkpoint::open(&self.case.path(self.model)).unwrap());
+        let adapter = self.adapter();
+        let mut trainer =
+            Trainer::for_decoding(plan, room.device, &weights, adapter.as_ref()).unwrap();
+        let mut decoder = Decoder::new(&trainer, length + 1).unwrap();
+        let mut seen = Vec::new();
+        for (key, text) in texts.iter().enumerate() {
+            let (prompt, rest) = text.ids.split_at(text.prompt);
+            let (logits, received) = mpsc::channel();
+            let picker = Forcer { rest: Vec::from(rest).into_iter(), logits };
+            decoder.push(key, prompt.into(), picker).unwrap();
+            seen.push(received);
+        }
+        while !decoder.is_idle() {
+            decoder.step(&mut trainer).unwrap();
+        }
+        seen.iter().map(|received| received.try_iter().collect()).collect()
     }
 
-    pub fn logits(self, pieces: &[usize]) -> Vec<f32> {
-        self.logits_on(&cpu(), AMPLE, pieces)
+    fn logits_in(self, room: Room, prompt: usize, steps: usize) -> Vec<f32> {
+        self.decode(room, &[ForcedText::seeded(3, prompt, steps)]).remove(0).pop().unwrap()
+    }
+
+    /// The logits after a seeded text: a `prompt` of so many tokens, and then `steps` of one each.
+    pub fn logits(self, prompt: usize, steps: usize) -> Vec<f32> {
+        self.logits_in(Room::on(cpu()), prompt, steps)
     }
 
     /// The least memory on the device that is accepted for a text of `tokens`.
-    fn smallest_budget(self, tokens: usize) -> u64 {
-        let model = self.structure().0;
-        let fits =
-            |&device: &u64| Decoder::check(&model, Budgets { device, host: 0 }, tokens).is_ok();
-        let budgets = Vec::from_iter((0..16 << 20).step_by(256));
+    fn smallest_budget(self, device: Arc<dyn Device>, tokens: usize) -> u64 {
+        let fits = |&bytes: &u64| {
+            let room = Room::on(Arc::clone(&device)).within(bytes, 0);
+            self.plan(&room, tokens).is_ok()
+        };
+        let budgets = Vec::from_iter((0..64 << 20).step_by(256));
         budgets[budgets.partition_point(|budget| !fits(budget))]
+    }
+}
+
+/// Where texts are decoded, and how many at once.
+struct Room {
+    device: Arc<dyn Device>,
+    budgets: Budgets,
+    slots: usize,
+}
+
+impl Room {
+    fn on(device: Arc<dyn Device>) -> Self {
+        Self { device, budgets: Budgets { device: 1 << 30, host: 0 }, slots: 1 }
+    }
+
+    fn within(self, device: u64, host: u64) -> Self {
+        Self { budgets: Budgets { device, host }, ..self }
+    }
+}
+
+#[derive(Clone)]
+struct ForcedText {
+    ids: Vec<u32>,
+    /// How many of them are the prompt.
+    prompt: usize,
+}
+
+impl ForcedText {
+    fn seeded(seed: u64, prompt: usize, steps: usize) -> Self {
+        let ids = (0..(prompt + steps) as u64).map(|at| (random::bits(seed, at) % 97) as u32);
+        Self { ids: ids.collect(), prompt }
+    }
+
+    /// Of unequal lengths, with twins, and two that share only their first 256 tokens.
+    fn crowd(longest: usize) -> Vec<Self> {
+        let sizes = [(1, 9, 3), (2, 1, 6), (3, 20, 0), (3, 20, 4), (3, 20, 2), (4, 2, 9)];
+        let long = [(5, longest, 2), (6, 7, 1), (5, longest - 9, 3)];
+        let text = |(seed, prompt, steps)| Self::seeded(seed, prompt, steps);
+        sizes.into_iter().chain(long).map(text).collect()
+    }
+}
+
+/// Picks the tokens that it was given, and passes the logits on.
+struct Forcer {
+    rest: std::vec::IntoIter<u32>,
+    logits: mpsc::Sender<Vec<f32>>,
+}
+
+impl Picker for Forcer {
+    fn pick(&mut self, logits: &mut [f32]) -> rpipe_engine::Result<Pick> {
+        self.logits.send(logits.into()).unwrap();
+        let id = self.rest.next();
+        Ok(Pick { id: id.unwrap_or(0), is_last: id.is_none() })
     }
 }
 
 /// Its streams dawdle, and its new memory is NaN.
 fn cpu() -> Arc<dyn Device> {
     Arc::new(Cpu::open(CpuOptions { chaos_seed: Some(1), ..CpuOptions::default() }).unwrap())
+}
+
+fn gpu() -> Arc<dyn Device> {
+    Arc::new(Cuda::open(0).unwrap())
 }
 
 /// The largest difference, over the largest of `expected`.
@@ -112,17 +188,19 @@ pub fn difference(found: &[f32], expected: &[f32]) -> f32 {
 
 #[test]
 fn token_by_token_each_family_gives_pytorchs_loss() {
-    let device: Arc<dyn Device> = Arc::new(Cpu::open(CpuOptions::default()).unwrap());
     // With LongRoPE, what training computes for a token depends on the length of the rest of its row.
     for name in FAMILIES.into_iter().filter(|name| *name != "phi3") {
         let case = Case::new(name);
+        let rows = &case.lines("../rows.jsonl")[..4];
+        let texts = Vec::from_iter(rows.iter().map(|row| ForcedText {
+            ids: serde_json::from_value(row["input_ids"].clone()).unwrap(),
+            prompt: 1,
+        }));
+        let room =
+            Room { slots: 3, ..Room::on(Arc::new(Cpu::open(CpuOptions::default()).unwrap())) };
         let mut losses = Vec::new();
-        for row in &case.lines("../rows.jsonl")[..4] {
-            let ids: Vec<u32> = serde_json::from_value(row["input_ids"].clone()).unwrap();
-            let labels = row.get("labels").unwrap_or(&row["input_ids"]).as_array().unwrap();
-            let mut decoder = Subject::of(&case).decoder(&device, AMPLE, ids.len());
-            for (id, label) in ids.into_iter().zip(&labels[1..]) {
-                let logits = decoder.extend(&[id]).unwrap();
+        for (row, all) in rows.iter().zip(Subject::of(&case).decode(room, &texts)) {
+            for (logits, label) in all.iter().zip(&row["labels"].as_array().unwrap()[1..]) {
                 let total: f64 = logits.iter().map(|&logit| f64::from(logit).exp()).sum();
                 losses.extend(label.as_u64().map(|id| total.ln() - f64::from(logits[id as usize])));
             }
@@ -134,13 +212,28 @@ fn token_by_token_each_family_gives_pytorchs_loss() {
 }
 
 #[test]
-fn however_a_text_is_cut_it_gives_the_logits_of_one_pass() {
+fn a_token_gives_the_same_logits_in_a_prompt_as_in_an_answer() {
     for name in FAMILIES {
         let case = Case::new(name);
-        for (whole, pieces) in [(200, &[1, 70, 1, 127, 1][..]), (300, &[3, 296, 1])] {
-            let [whole, cut] = [&[whole], pieces].map(|pieces| Subject::of(&case).logits(pieces));
-            assert!(difference(&cut, &whole) < 1e-5, "{name} in {pieces:?}");
+        let subject = Subject::of(&case);
+        for (prompt, steps) in [(1, 39), (250, 10)] {
+            let whole = subject.logits(prompt + steps, 0);
+            assert!(difference(&subject.logits(prompt, steps), &whole) < 1e-5, "{name}, {prompt}");
         }
+    }
+}
+
+#[test]
+fn other_texts_change_no_bit_of_a_texts_logits() {
+    let texts = ForcedText::crowd(280);
+    for (index, name) in FAMILIES.into_iter().enumerate() {
+        let case = Case::new(name);
+        let precision = [Precision::F32, Precision::Bf16][index % 2];
+        let subject = Subject { precision, ..Subject::of(&case) };
+        let [in_turn, by_four, at_once] =
+            [1, 4, 9].map(|slots| subject.decode(Room { slots, ..Room::on(cpu()) }, &texts));
+        assert!(in_turn == by_four && in_turn == at_once, "{name}");
+        assert!(subject.decode(Room::on(cpu()), &texts[8..])[..] == in_turn[8..], "{name}");
     }
 }
 
@@ -149,18 +242,18 @@ fn weights_from_ram_or_from_their_files_change_no_bit() {
     for (name, precision) in [("llama3", Precision::F32), ("llama2", Precision::F16)] {
         let case = Case::new(name);
         let subject = Subject { precision, ..Subject::of(&case) };
-        let pieces = [5, 1, 1];
-        let resident = subject.logits(&pieces);
-        let least = subject.smallest_budget(7);
-        for (device, host, from) in [
-            (least, 0, "KiB from the disk"),
-            (least, u64::MAX, "KiB from RAM"),
-            (least, least, "KiB from RAM and"),
-        ] {
-            let budgets = Budgets { device, host };
-            assert!(subject.logits_on(&cpu(), budgets, &pieces) == resident, "{name} {from}");
-            let notices = subject.decoder(&cpu(), budgets, 7).notices();
-            assert!(notices.iter().any(|notice| notice.problem.contains(from)), "{notices:?}");
+        let resident = subject.logits(5, 2);
+        let least = subject.smallest_budget(cpu(), 7);
+        let all =
+            subject.plan(&Room::on(cpu()).within(least, 1 << 30), 7).unwrap().layout.ram_bytes()
+                as u64;
+        for (host, from) in
+            [(0, "KiB from the disk"), (all, "KiB from RAM"), (all - 1, "KiB from RAM and")]
+        {
+            let room = Room::on(cpu()).within(least, host);
+            let notice = subject.plan(&room, 7).unwrap().streaming_notice().unwrap();
+            assert!(notice.problem.contains(from), "{notice:?}");
+            assert!(subject.logits_in(room, 5, 2) == resident, "{name} {from}");
         }
     }
 }
@@ -182,28 +275,29 @@ fn a_unit_larger_than_the_staging_arrives_whole() {
         .map(|(seed, (name, shape))| (format!("{name}.weight"), seeded(seed, shape, 32.0)));
     write_llama(&case, [97, 32, inner], Dtype::BF16, tensors.collect());
     let subject = Subject { adapter: None, ..Subject::of(&case) };
-    let streamed = |host| {
-        subject.logits_on(&cpu(), Budgets { device: subject.smallest_budget(1), host }, &[1])
-    };
-    let whole = streamed(u64::MAX);
-    assert!(whole[0] != whole[1] && streamed(0) == whole && subject.logits(&[1]) == whole);
+    let least = subject.smallest_budget(cpu(), 1);
+    let streamed = |host| subject.logits_in(Room::on(cpu()).within(least, host), 1, 0);
+    let whole = streamed(1 << 30);
+    assert!(whole[0] != whole[1] && streamed(0) == whole && subject.logits(1, 0) == whole);
 }
 
 #[test]
-fn a_gpu_gives_the_cpus_logits_resident_or_streamed() {
+fn a_gpu_gives_the_cpus_logits_alone_in_a_batch_or_streamed() {
     in_child(|| {
-        let cases =
-            [("llama3", Precision::Bf16), ("mistral", Precision::F16), ("qwen3", Precision::Bf16)];
-        for (name, precision) in cases {
+        let texts = ForcedText::crowd(30);
+        let names = ["llama3", "mistral", "gpt_oss", "qwen3_5", "gemma4_text", "qwen4_moe"];
+        for name in names {
             let case = Case::new(name);
-            let pieces = [66, 3, 1];
+            let precision = if name == "mistral" { Precision::F16 } else { Precision::Bf16 };
             let subject = Subject { precision, ..Subject::of(&case) };
-            let gpu: Arc<dyn Device> = Arc::new(Cuda::open(0).unwrap());
-            let resident = subject.logits_on(&gpu, AMPLE, &pieces);
-            let error = difference(&resident, &Subject::of(&case).logits(&[70]));
+            let batched = subject.decode(Room { slots: 9, ..Room::on(gpu()) }, &texts);
+            let expected = Subject::of(&case).decode(Room::on(cpu()), &texts);
+            let [found, expected] = [&batched, &expected].map(|all| all.concat().concat());
+            let error = difference(&found, &expected);
             assert!(error < 0.03, "{name} is off by {error}");
-            let budgets = Budgets { device: subject.smallest_budget(70), host: 40_000 };
-            assert!(subject.logits_on(&gpu, budgets, &pieces) == resident, "{name}");
+            let least = subject.smallest_budget(gpu(), 24);
+            let alone = subject.decode(Room::on(gpu()).within(least, 40_000), &texts[3..4]);
+            assert!(alone[..] == batched[3..4], "{name}");
         }
     });
     assert!(StandIn::new().rerun().expect_clean().gpus[0].products > 100);

@@ -35,9 +35,9 @@ fn a_full_fine_tune_on_the_stand_in_follows_the_cpu() {
 fn many_chunks_give_what_one_token_at_a_time_does() {
     let case = Case::new("qwen3_5");
     let subject = Subject::of(&case);
-    let stepwise = subject.logits(&[1; 300]);
-    for pieces in [&[300][..], &[2, 65, 233]] {
-        assert!(difference(&subject.logits(pieces), &stepwise) < 1e-5, "{pieces:?}");
+    let stepwise = subject.logits(1, 299);
+    for (prompt, steps) in [(300, 0), (67, 233)] {
+        assert!(difference(&subject.logits(prompt, steps), &stepwise) < 1e-5, "{prompt}");
     }
 }
 

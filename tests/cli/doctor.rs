@@ -21,7 +21,7 @@ fn each_gpu_is_listed_and_checked() {
     let gpus = report["gpus"].as_array().unwrap();
     assert_eq!(gpus.len(), 2);
     for gpu in gpus {
-        assert_eq!(gpu["operations"].as_array().unwrap().len(), 55);
+        assert_eq!(gpu["operations"].as_array().unwrap().len(), 56);
         assert_eq!(gpu.get("numa_node"), Some(&Value::Null), "the cards are on no real bus");
         for link in [&gpu["link"], &gpu["link_together"]] {
             assert!(link["upload_bytes_per_second"].as_f64().unwrap() > 0.0);
@@ -39,7 +39,7 @@ fn an_older_card_is_checked_and_timed_in_the_precisions_that_it_has() {
     machine.report().expect_clean();
     let precisions = &report["gpus"][0]["precisions"];
     let speeds = &report["gpus"][0]["speeds"];
-    assert_eq!(precisions[0]["operations"].as_array().unwrap().len(), 45);
+    assert_eq!(precisions[0]["operations"].as_array().unwrap().len(), 56);
     assert!(precisions[1]["problem"].as_str().unwrap().contains("fp8 needs sm_89"));
     let speeds = speeds.as_array().unwrap();
     assert_eq!(

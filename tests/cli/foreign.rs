@@ -170,8 +170,8 @@ fn lora_on_the_head_merges_into_a_head_of_its_own() {
         let adapted = Subject::of(&case);
         let gap = |model| {
             difference(
-                &Subject { model, adapter: None, ..adapted }.logits(&[40]),
-                &adapted.logits(&[40]),
+                &Subject { model, adapter: None, ..adapted }.logits(40, 0),
+                &adapted.logits(40, 0),
             )
         };
         assert!(

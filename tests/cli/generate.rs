@@ -138,11 +138,15 @@ pub fn as_json(mut command: Command) -> Value {
     serde_json::from_str(&answers(command.arg("--json"))).unwrap()
 }
 
-pub fn prompt_of(command: Command) -> String {
+/// The text of a list of ids.
+pub fn spelt(ids: &Value) -> String {
     let tokens = vocabulary();
-    let answer = as_json(command);
-    let ids = answer["prompt_ids"].as_array().unwrap().iter();
+    let ids = ids.as_array().unwrap().iter();
     ids.map(|id| tokens[id.as_u64().unwrap() as usize].replace('▁', " ")).collect()
+}
+
+pub fn prompt_of(command: Command) -> String {
+    spelt(&as_json(command)["prompt_ids"])
 }
 
 /// Trains on the rows of ids for two steps, into `run`.
@@ -314,7 +318,7 @@ fn a_gpu_is_checked_and_then_used_whatever_its_memory() {
     };
     assert_eq!(answers(&mut on(&machine, &[])), "OK\n");
     assert!(machine.report().expect_clean().gpus[0].kernels.contains_key("attention_64"));
-    let mut small = on(&machine, &["--device", "cuda:1", "--vram", "120KiB"]);
+    let mut small = on(&machine, &["--device", "cuda:1", "--vram", "400KiB"]);
     assert!(answers(&mut small) == "OK\n" && exits(0, &mut small).contains("KiB from RAM"));
     assert!(machine.report().expect_clean().gpus[1].products > 10);
     assert_refused(&mut on(&machine, &["--precision", "f32"]), "not in f32", "--device cpu");

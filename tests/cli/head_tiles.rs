@@ -4,7 +4,7 @@ use safetensors::Dtype;
 
 use crate::generate::write_tensors;
 use crate::support::{Case, answers, exits};
-use crate::{cuda, full, long_rows, parity};
+use crate::{cuda, full, long_rows, objectives, parity};
 
 const TILES: usize = 4;
 const MODEL: &str = "model/model.safetensors";
@@ -22,6 +22,13 @@ fn frozen_it_matches_pytorch_tied_or_not() {
 fn trained_it_matches_pytorch_tied_or_not() {
     for name in ["mistral", "granite", "gemma3", "gemma4_unified"] {
         full::follows_the_recordings(&full::widened(name).with_head_tiles(TILES));
+    }
+}
+
+#[test]
+fn it_takes_other_losses_and_gives_logits_to_draw_from() {
+    for job in ["dpo-full", "grpo-kl"] {
+        objectives::follows_trl(&Case::of_objective(job).with_head_tiles(2), job);
     }
 }
 

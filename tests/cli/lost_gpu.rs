@@ -179,3 +179,11 @@ fn a_card_that_cannot_be_described_is_passed_over_unless_it_is_named_or_alone() 
     let stderr = exits(0, &mut resume(&case, &broken(2), &["train.steps=1"]));
     assert!(stderr.contains(cause) && stderr.contains("devices  cuda:1"), "{stderr}");
 }
+
+#[test]
+fn grpo_keeps_its_rewards_and_draws_the_same_answers() {
+    let case = Case::of_objective("grpo");
+    let settings = ["train.batch_size=1", "grpo.max_tokens=3"];
+    let mut cards = ThreeCards::new(&case, StandIn::new(), &settings);
+    cards.survives(0, 0.6, CardLoss::Unlisted, "cuda:0, cuda:1");
+}

@@ -49,8 +49,8 @@ fn layout(case: &Case, folder: &str) -> Vec<(String, Dtype, Vec<usize>)> {
 /// How far the merged model's logits are from the adapter's, and how far the base model's are.
 fn errors(case: &Case) -> [f32; 2] {
     let adapted = Subject::of(case);
-    let plain = |model| Subject { model, adapter: None, ..adapted }.logits(&[40]);
-    ["out", "model"].map(|model| difference(&plain(model), &adapted.logits(&[40])))
+    let plain = |model| Subject { model, adapter: None, ..adapted }.logits(40, 0);
+    ["out", "model"].map(|model| difference(&plain(model), &adapted.logits(40, 0)))
 }
 
 /// Small whole numbers over `scale`, whose sums and products are exact.

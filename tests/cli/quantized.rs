@@ -56,7 +56,7 @@ fn published_weights_widen_as_their_own_code_does_on_the_host_and_on_the_device(
         }
         let logits = |model| {
             let adapter = Some("run/adapter");
-            Subject { case: &case, model, adapter, precision: Precision::Bf16 }.logits(&[9, 1])
+            Subject { case: &case, model, adapter, precision: Precision::Bf16 }.logits(9, 1)
         };
         assert_eq!(difference(&logits(folder), &logits("widened")), 0.0, "{folder}");
     }

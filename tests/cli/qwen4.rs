@@ -59,9 +59,9 @@ fn the_budget_and_the_eos_each_change_the_loss() {
 fn many_chunks_give_what_one_token_at_a_time_does() {
     let case = Case::new(SHARDED);
     let subject = Subject::of(&case);
-    let stepwise = subject.logits(&[1; 300]);
-    for pieces in [&[300][..], &[2, 65, 233]] {
-        assert!(difference(&subject.logits(pieces), &stepwise) < 1e-5, "{pieces:?}");
+    let stepwise = subject.logits(1, 299);
+    for (prompt, steps) in [(300, 0), (67, 233)] {
+        assert!(difference(&subject.logits(prompt, steps), &stepwise) < 1e-5, "{prompt}");
     }
 }
 

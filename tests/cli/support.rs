@@ -55,6 +55,13 @@ impl Case {
         case
     }
 
+    /// One of the jobs that TRL has trained, by its name in `tests/reference/objectives`.
+    pub fn of_objective(job: &str) -> Self {
+        let case = Self::new("objectives");
+        case.write("recipe.toml", case.read(&format!("{job}.toml")));
+        case
+    }
+
     /// What is in the folder that [`NVME`] names.
     pub fn scratch_files(&self) -> Vec<PathBuf> {
         fs::read_dir(self.path("scratch")).unwrap().map(|entry| entry.unwrap().path()).collect()
@@ -170,7 +177,9 @@ impl Case {
             let weights = [WEIGHTS, "model/model.safetensors"].map(|it| format!("{run}/{it}"));
             let mut lines = self.lines(&format!("{run}/metrics.jsonl"));
             lines.iter_mut().for_each(|it| {
-                it.as_object_mut().unwrap().retain(|key, _| !key.ends_with("seconds"))
+                it.as_object_mut()
+                    .unwrap()
+                    .retain(|key, _| !key.ends_with("seconds") && key != "matrix_share")
             });
             (weights.iter().find_map(|file| fs::read(self.path(file)).ok()).unwrap(), lines)
         });

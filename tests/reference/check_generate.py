@@ -12,6 +12,7 @@ MiB in bf16, and at 250 MiB with `--ram 450MiB`.
 import json
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -32,11 +33,9 @@ PROMPTS = [
 ]
 
 
-def rpipe_answer(binary: str, name: str, prompt: str, *flags: str) -> dict[str, Any]:
-    command = [binary, "generate", name, "--prompt", prompt, "--device=cpu", "--json", *flags]
-    command.append(f"--max-tokens={MAX_TOKENS}")
-    answer: dict[str, Any] = json.loads(subprocess.check_output(command))
-    return answer
+def rpipe_answers(binary: str, name: str, *flags: str) -> list[dict[str, Any]]:
+    command = [binary, "generate", name, "--device=cpu", "--json", f"--max-tokens={MAX_TOKENS}"]
+    return [json.loads(line) for line in subprocess.check_output([*command, *flags]).splitlines()]
 
 
 def load(name: str) -> tuple[Any, Any, dict[str, Any]]:
@@ -72,9 +71,9 @@ def main(binary: str, name: str) -> None:
             {"repetition_penalty": 1.3},
         ),
     ]
-    total = 0
+    expected = []
     for prompt, ids, flags, settings in cases:
-        ours = rpipe_answer(binary, name, prompt, *flags)
+        [ours] = rpipe_answers(binary, name, f"--prompt={prompt}", *flags)
         theirs = model.generate(
             input_ids=torch.tensor([ids]),
             attention_mask=torch.ones(1, len(ids), dtype=torch.long),
@@ -86,8 +85,14 @@ def main(binary: str, name: str) -> None:
         assert ours["answer_ids"] == theirs, (ours["text"], tokenizer.decode(theirs))
         text = tokenizer.decode(theirs[:-1] if ours["complete"] else theirs)
         assert ours["text"].lstrip(" ") == text.lstrip(" "), (ours["text"], text)
-        total += len(theirs)
-    print(f"{len(cases)} answers, {total} tokens: all equal to transformers'")
+        expected.append(theirs)
+    rows = "".join(json.dumps({"prompt": prompt}) + "\n" for prompt in PROMPTS * 7)
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        print(rows, file=file, flush=True)
+        batch = rpipe_answers(binary, name, f"--prompts={file.name}")
+    assert [answer["answer_ids"] for answer in batch] == expected[: len(PROMPTS)] * 7
+    print(f"{len(cases)} answers, {sum(map(len, expected))} tokens: all equal to transformers'")
+    print(f"and so are those of a batch of {len(batch)}")
 
 
 if __name__ == "__main__":

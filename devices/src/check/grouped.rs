@@ -56,6 +56,7 @@ fn matmul(scene: &mut Scene, sizes: &[usize], cols: usize, depth: usize, write: 
         scale: 0.7,
         write,
         groups,
+        sums: crate::Sums::F32,
     })
 }
 

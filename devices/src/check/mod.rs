@@ -4,6 +4,7 @@
 
 mod cases;
 mod column_groups;
+mod decoding;
 mod delta_net;
 mod experts;
 mod fp8;
@@ -107,6 +108,7 @@ fn cases_for(device: &dyn Device, precision: Precision) -> Result<Vec<Case>> {
     if precision == Precision::Int8 {
         all.extend(int8::all());
     }
+    all.extend(decoding::all());
     Ok(all)
 }
 

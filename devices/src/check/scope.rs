@@ -49,13 +49,12 @@ impl Scope {
         match op {
             Op::Attention(forward) => attends(forward),
             Op::AttentionBackward { forward, .. } => job.has_backward && attends(forward),
+            Op::CachedAttention(forward) => job.decodes && attends(forward),
             Op::ChooseBlocks(_) => job.has_sparse_attention,
             Op::Groups(GroupOp::Multiply { .. }) => job.has_streams || job.has_stored_scales,
             Op::Groups(_) | Op::Curve { .. } | Op::CurveBackward { .. } => job.has_streams,
             Op::CrossEntropy { cap: Some(_), .. } => job.has_backward && job.has_logit_cap,
-            Op::RmsNormBackward { .. } | Op::CrossEntropy { .. } | Op::Scatter { .. } => {
-                job.has_backward
-            }
+            Op::RmsNormBackward { .. } | Op::CrossEntropy { .. } => job.has_backward,
             Op::Glu { activation, .. } => activates(&job, *activation),
             Op::GluBackward { activation, .. } => job.has_backward && activates(&job, *activation),
             Op::DeltaRule(_) | Op::CausalConv { .. } => job.delta_heads.is_some(),

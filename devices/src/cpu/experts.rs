@@ -90,12 +90,17 @@ pub(super) fn sort_choices(sort: SortChoices) {
 }
 
 pub(super) fn grouped_matmul(native: Option<NativeBf16>, matmul: GroupedMatMul) {
-    let GroupedMatMul { out, a, b, is_b_transposed, bias, scale, write, groups } = matmul;
+    let GroupedMatMul { out, a, b, is_b_transposed, bias, scale, write, groups, sums } = matmul;
     each_group(&GroupRows::all(Some(groups), out.rows), |group, threads| {
         let b = Factor::from(group.own(b));
         let b = if is_b_transposed { b.t() } else { b };
         let out = group.of(out);
-        MatMul { out, a: group.of(a).into(), b, scale, write }.on_some_threads(native, threads);
+        let matmul = MatMul { out, a: group.of(a).into(), b, scale, write };
+        if sums == crate::Sums::FewRows && matmul.is_of_dots() {
+            matmul.by_dots(native, threads);
+        } else {
+            matmul.on_some_threads(native, threads);
+        }
         if let Some(bias) = bias {
             super::rowwise::add_bias(out, group.own(bias));
         }

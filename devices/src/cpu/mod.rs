@@ -21,6 +21,7 @@ mod quantize;
 mod routing;
 mod rowwise;
 mod simd;
+mod softmax;
 mod softmax_tiles;
 #[cfg(feature = "burn")]
 mod tensors;
@@ -43,6 +44,7 @@ use link::Link;
 use matmul::NativeBf16;
 use perform::{CpuShared, MatmulKernels};
 pub(crate) use pieces::pieces;
+pub use softmax::{SOFTMAX_RUN, largest, soft_cap, to_weights};
 
 /// How a CPU worker is set up.
 #[derive(Clone, Debug, Default)]

@@ -11,7 +11,7 @@ use super::{
     rowwise, softmax_tiles,
 };
 use crate::threaded::Performer;
-use crate::{HostMemory, MemoryOwner, Op, Region, Result, StreamRole};
+use crate::{HostMemory, MemoryOwner, Op, Region, Result, StreamRole, Sums};
 
 pub(super) struct OnCpu {
     pub shared: Arc<CpuShared>,
@@ -65,8 +65,14 @@ fn run_all(ops: &mut dyn Iterator<Item = Op>, kernels: MatmulKernels) {
 fn run(op: Op, kernels: MatmulKernels, deferred: &mut Deferred) {
     let native = kernels.bf16;
     match op {
-        Op::MatMul { out, a, b, scale, write, sums: _ } => {
-            deferred.push(MatMul { out: out.into(), a: a.into(), b: b.into(), scale, write });
+        Op::MatMul { out, a, b, scale, write, sums } => {
+            let matmul = MatMul { out: out.into(), a: a.into(), b: b.into(), scale, write };
+            if sums == Sums::FewRows && matmul.is_of_dots() {
+                deferred.flush();
+                matmul.by_dots(native, rayon::current_num_threads());
+            } else {
+                deferred.push(matmul);
+            }
         }
         Op::LoraBackward(lora) => run_all(&mut lora.matmuls().into_iter(), kernels),
         Op::Quantize { out, x, peaks: _ } | Op::Encode { out, x, peaks: _ } => {
@@ -88,6 +94,7 @@ fn run(op: Op, kernels: MatmulKernels, deferred: &mut Deferred) {
             Some(chosen) => attention::sparse::forward(forward, chosen.into()),
             None => attention::forward(native, forward),
         },
+        Op::CachedAttention(operands) => attention::cached(native, operands),
         Op::AttentionBackward { forward, d_out, dq, dk, dv, delta: _ } => {
             let [d_out, dq, dk, dv] = [d_out, dq, dk, dv].map(Into::into);
             match forward.chosen {

@@ -51,7 +51,7 @@ impl Lines {
 
 /// Asks for a line to be brought into L2. Elsewhere than on x86, that is left to the hardware.
 #[inline(always)]
-fn fetch(_address: usize) {
+pub(super) fn fetch(_address: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a hint, which reads nothing and cannot fault. Every x86-64 has it.
     unsafe {

@@ -258,6 +258,12 @@ impl<'a> MatrixView<'a> {
         Self { rows: 1, cols, stride: cols, ..self }
     }
 
+    /// One row as several of `cols`.
+    pub fn folded(self, cols: usize) -> Self {
+        assert!(self.rows == 1 && self.cols.is_multiple_of(cols));
+        Self { rows: self.cols / cols, cols, stride: cols, ..self }
+    }
+
     /// One element of a u32 matrix.
     #[inline(always)]
     pub fn index(self, row: usize, col: usize) -> usize {

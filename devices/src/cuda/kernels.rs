@@ -27,6 +27,7 @@ const HEADERS: &[KernelSource] = &[
     source!("attention.cuh"),
     source!("attention_backward.cuh"),
     source!("attention_forward.cuh"),
+    source!("cached_attention.cuh"),
     source!("choose_blocks.cuh"),
     source!("chunks.cuh"),
     source!("code_tiles.cuh"),

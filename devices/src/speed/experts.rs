@@ -82,6 +82,7 @@ impl Builder<'_> {
             scale,
             write: Write::Set,
             groups,
+            sums: crate::Sums::F32,
         });
         self.case(op.name(), op, &[x, y, weights], flops);
         let op =

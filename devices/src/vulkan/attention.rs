@@ -32,16 +32,21 @@ struct AttentionTensors<'a> {
 
 impl<'a> AttentionTensors<'a> {
     fn new(memory: &'a Memory, operands: AttentionOperands) -> Result<Option<Self>> {
-        let AttentionOperands { q, k, bounds, head_dim, window, .. } = operands;
-        if q.rows == 0 || q.cols == 0 {
+        if operands.q.rows == 0 || operands.q.cols == 0 {
             return Ok(None);
         }
+        let starts = memory.read_indices(operands.bounds.col_range(0..1))?;
+        Ok(Some(Self::starting_at(memory, operands, starts)))
+    }
+
+    /// `starts` has the first token of each query's example.
+    fn starting_at(memory: &'a Memory, operands: AttentionOperands, starts: Vec<usize>) -> Self {
+        let AttentionOperands { q, k, head_dim, window, .. } = operands;
         let past = k.rows - q.rows;
-        let starts = memory.read_indices(bounds.col_range(0..1))?;
         let reach = |(token, start): (usize, usize)| {
             start.max((token + 1).saturating_sub(window.unwrap_or(usize::MAX)))
         };
-        Ok(Some(Self {
+        Self {
             memory,
             operands,
             earliest: (past..).zip(starts).map(reach).collect(),
@@ -50,7 +55,7 @@ impl<'a> AttentionTensors<'a> {
             group: q.cols / k.cols,
             side: (memory.options.tile / (q.cols / head_dim)).isqrt().max(1),
             scale: operands.scale,
-        }))
+        }
     }
 
     fn query_tiles(&self) -> impl Iterator<Item = Range<usize>> {
@@ -109,7 +114,30 @@ impl<'a> AttentionTensors<'a> {
 }
 
 pub(super) fn forward(memory: &Memory, operands: AttentionOperands) -> Result<()> {
-    let Some(problem) = AttentionTensors::new(memory, operands)? else { return Ok(()) };
+    AttentionTensors::new(memory, operands)?.inspect(attend);
+    Ok(())
+}
+
+/// One text after another.
+pub(super) fn cached(memory: &Memory, all: AttentionOperands) -> Result<()> {
+    let starts = memory.read_indices(all.bounds.col_range(0..1))?;
+    let ends = memory.read_indices(all.bounds.col_range(1..2))?;
+    for (token, (start, end)) in starts.into_iter().zip(ends).enumerate() {
+        let operands = AttentionOperands {
+            out: all.out.row_range(token..token + 1),
+            lse: all.lse.col_range(token..token + 1),
+            q: all.q.row_range(token..token + 1),
+            k: all.k.row_range(start..end),
+            v: all.v.row_range(start..end),
+            ..all
+        };
+        attend(&AttentionTensors::starting_at(memory, operands, vec![0]));
+    }
+    Ok(())
+}
+
+fn attend(problem: &AttentionTensors) {
+    let AttentionTensors { memory, operands, .. } = *problem;
     let device = &memory.device();
     for queries in problem.query_tiles() {
         let q = problem.load(operands.q, &queries);
@@ -131,7 +159,6 @@ pub(super) fn forward(memory: &Memory, operands: AttentionOperands) -> Result<()
         let lse = (largest + total.log()).reshape([operands.lse.rows, queries.len()]);
         memory.store(operands.lse.col_range(queries), lse, Set);
     }
-    Ok(())
 }
 
 /// What the backward pass reads of a tile of queries.

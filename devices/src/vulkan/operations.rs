@@ -57,6 +57,7 @@ pub(super) fn run(memory: &Memory, op: Op) -> Result<()> {
             each(out, &|rows| rows.store(out, rows.load(x) * factor, write))
         }
         Op::Attention(forward) => attention::forward(memory, forward)?,
+        Op::CachedAttention(operands) => attention::cached(memory, operands)?,
         Op::AttentionBackward { forward, d_out, dq, dk, dv, delta: _ } => {
             attention::backward(memory, forward, d_out, dq, dk, dv)?;
         }

@@ -11,6 +11,7 @@ use crate::pass::{Destination, Flops, Ops, Workspace};
 use crate::tensors::{Name, Place, Tensors};
 
 /// The adapters on some projections of one input.
+#[derive(Clone)]
 pub(crate) struct LowRank {
     /// `[adapters · rank, inputs]`: every adapter's A, stacked.
     pub a: Place,
@@ -19,6 +20,7 @@ pub(crate) struct LowRank {
     dropout: f32,
 }
 
+#[derive(Clone)]
 struct OneAdapter {
     /// `[its outputs, rank]`.
     b: Place,

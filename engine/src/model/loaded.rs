@@ -1,14 +1,13 @@
-//! A checkpoint with any adapter on top, checked and open for reading: what is run or merged.
+//! A checkpoint with any adapter on top, checked and open for reading: what is merged.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Range;
 use std::sync::Arc;
 
 use half::bf16;
 use rpipe_devices::fp8::RUN;
 use rpipe_devices::{DType, Packing, Precision};
 use rpipe_offload::{Disk, DiskOptions, DiskQueue, Notice};
-use rpipe_schedules::{Owner, WeightKind};
+use rpipe_schedules::WeightKind;
 
 use super::Model;
 use crate::adapters::files::{self, Adapter};
@@ -19,7 +18,6 @@ use crate::tensors::{Piece, Tensor};
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::encoding::{StoredTensor, locate};
 use crate::weights::layout::FileLayout;
-use crate::weights::ngram_tables::NgramTables;
 use crate::weights::source::{WeightSource, Weights};
 
 const OTHER_BASE: &str = "name the model that the adapter was trained on, with --base";
@@ -62,14 +60,7 @@ impl LoadedModel {
     pub fn open(model: Model, base: Checkpoint, adapter: Option<Adapter>) -> Result<Self> {
         let stored = base.tensors.clone();
         let base = Weights::Checkpoint(base);
-        model.check(&base, None)?;
-        adapter.iter().try_for_each(|adapter| check(&model, &adapter.tensors))?;
-        // PEFT would load that copy into the embedding too.
-        if let (Some(adapter), Weights::Checkpoint(base)) = (&adapter, &base)
-            && model.architecture().head.is_tied
-        {
-            adapter.check_frozen_head(base, &model.architecture().names)?;
-        }
+        Self::check(&model, &base, adapter.as_ref())?;
         let disk = Disk::new(DiskOptions::default());
         let adapter = adapter.map(|adapter| files::open_source(&adapter.tensors, &disk));
         let names = model.packed().filter(|_| model.quantizes()).flat_map(|tensor| {
@@ -88,6 +79,18 @@ impl LoadedModel {
         })
     }
 
+    pub(crate) fn check(model: &Model, base: &Weights, adapter: Option<&Adapter>) -> Result<()> {
+        model.check(base, None)?;
+        adapter.iter().try_for_each(|adapter| check(model, &adapter.tensors))?;
+        match (adapter, base) {
+            // PEFT would load that copy into the embedding too.
+            (Some(adapter), Weights::Checkpoint(base)) if model.architecture().head.is_tied => {
+                adapter.check_frozen_head(base, &model.architecture().names)
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// What has come up since the last call, such as a slower way of reading the disk.
     pub fn notices(&self) -> Vec<Notice> {
         self.disk.notices()
@@ -96,10 +99,6 @@ impl LoadedModel {
     /// That of the base checkpoint.
     pub(crate) fn layout(&self) -> Arc<FileLayout> {
         Arc::clone(&self.base.layout)
-    }
-
-    pub(crate) fn ngram_tables(&self) -> Arc<NgramTables> {
-        Arc::clone(&self.base.ngrams)
     }
 
     /// Whether the adapter holds either of the two tables whole.
@@ -158,23 +157,6 @@ impl LoadedModel {
             packing.decode(codes, scales, run);
         }
         Ok(values[piece.elements.start - start..][..piece.elements.len()].into())
-    }
-
-    /// Fills `out` with some elements of a unit's buffer, which cut no run.
-    pub(crate) fn read_buffer(
-        &mut self,
-        kind: WeightKind,
-        unit: usize,
-        elements: Range<usize>,
-        out: &mut [u8],
-    ) -> Result<()> {
-        let model = Arc::clone(&self.model);
-        let dtype = self.model.dtype();
-        let tensors = model.tensors(kind, Owner::Unit(unit));
-        let border = elements.end - tensors.packed_in(elements.clone());
-        let (plain, runs) = out.split_at_mut((border - elements.start) * dtype.size());
-        self.read(&Vec::from_iter(tensors.pieces(elements.start..border, 0)), plain, dtype)?;
-        self.base.read_packed(&mut self.queue, tensors, border..elements.end, runs)
     }
 }
 

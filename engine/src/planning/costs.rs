@@ -3,11 +3,12 @@
 use rpipe_devices::{ALIGN, DType, Nominal, Packing, Precision};
 use rpipe_offload::{BLOCK, GRAIN, SECTOR};
 use rpipe_schedules::{
-    Block, Borders, CHUNK_GRAIN, Costs, HostTables, Layout, Owner, Payload, PerWeightKind, Stored,
-    UnitCost, WeightKind,
+    Block, Borders, CHUNK_GRAIN, Costs, DecodingRoom, HostTables, Layout, Owner, Payload,
+    PerWeightKind, Stored, UnitCost, WeightKind,
 };
 use safetensors::Dtype;
 
+use super::caches;
 use super::hardware::{Hardware, Passes};
 use super::rehearsal::{Rehearsal, even_rows};
 use super::shape::StepShape;
@@ -83,7 +84,7 @@ pub(super) fn of(
 ) -> Costs {
     let dtype = model.dtype();
     let nominal = hardware.workers[0].nominal;
-    let bytes = |kind, owner| model.tensors(kind, owner).bytes(dtype);
+    let buffers = of_buffers(model, hardware, capacity);
     let tokens = shape.typical().iter().sum::<usize>() as f64;
     let row_length = shape.row_length();
     let fast = hardware.rates.as_ref().map_or(1.0, |rates| rates.fast_effort);
@@ -107,25 +108,12 @@ pub(super) fn of(
         let backward_flops =
             (effort.backward * own.backward).max(queued.backward * operation_flops);
         let forward = forward_flops / flops.forward.max(1.0);
-        let packed = PerWeightKind::from_fn(|kind| {
-            let tensors = model.tensors(kind, Owner::Unit(index));
-            tensors.packed_in(0..tensors.elements) / BLOCK
-        });
-        let WorkspaceBytes { saved, attention_output, scratch } =
-            Workspace::measure(unit.as_ref(), capacity, dtype, nominal.tiling);
         let cost = UnitCost {
             forward_flops,
             backward_flops,
             output_flops: forward * flops.output,
             attention_flops: forward * flops.attention_output,
-            attention_output,
-            packed,
-            frozen: bytes(WeightKind::Frozen, Owner::Unit(index)),
-            trained: bytes(WeightKind::Trained, Owner::Unit(index)),
-            gradients: unit.weights().trained.elements * DType::F32.size(),
-            saved,
-            scratch,
-            ..UnitCost::default()
+            ..buffers.units[index].clone()
         };
         let packable = unit.weights().packable();
         let price =
@@ -144,6 +132,34 @@ pub(super) fn of(
             },
         }
     });
+    let decoding = shape.rollouts.map(|it| caches::beside_training(model, hardware, it));
+    Costs { units: units.collect(), decoding: decoding.unwrap_or_default(), ..buffers }
+}
+
+/// The bytes alone, for micro-batches of at most `capacity` tokens.
+pub(super) fn of_buffers(model: &Model, hardware: &Hardware, capacity: usize) -> Costs {
+    let dtype = model.dtype();
+    let nominal = hardware.workers[0].nominal;
+    let bytes = |kind, owner| model.tensors(kind, owner).bytes(dtype);
+    let unit_bytes = |index: usize| {
+        let unit = &model.units[index];
+        let packed = PerWeightKind::from_fn(|kind| {
+            let tensors = model.tensors(kind, Owner::Unit(index));
+            tensors.packed_in(0..tensors.elements) / BLOCK
+        });
+        let WorkspaceBytes { saved, attention_output, scratch } =
+            Workspace::measure(unit.as_ref(), capacity, dtype, nominal.tiling);
+        UnitCost {
+            attention_output,
+            packed,
+            frozen: bytes(WeightKind::Frozen, Owner::Unit(index)),
+            trained: bytes(WeightKind::Trained, Owner::Unit(index)),
+            gradients: unit.weights().trained.elements * DType::F32.size(),
+            saved,
+            scratch,
+            ..UnitCost::default()
+        }
+    };
     let Payload { activation, batch, losses } =
         batch::payload(model.widths, dtype, capacity, capacity);
     let [activation, losses] = [activation, losses].map(|bytes| bytes.next_multiple_of(ALIGN));
@@ -162,13 +178,14 @@ pub(super) fn of(
         stored: hardware.storage.frozen_in_files.then(|| stored(model)),
     };
     Costs {
-        units: units.collect(),
+        units: (0..model.units.len()).map(unit_bytes).collect(),
         tables,
         borders: Borders::new(
             (0..model.units.len()).map(|unit| model.border_width(unit)).collect(),
         ),
         largest: Payload { activation, batch, losses },
         block,
+        decoding: DecodingRoom::default(),
     }
 }
 

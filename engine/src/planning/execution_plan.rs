@@ -237,6 +237,11 @@ impl ExecutionPlan {
         locations
     }
 
+    /// Whether it has room for gradients, unlike one [`ExecutionPlan::for_decoding`].
+    pub(crate) fn trains(&self) -> bool {
+        self.layout.costs.block.sum > 0
+    }
+
     /// How weights and their state are stored.
     pub(crate) fn format(&self) -> StateFormat {
         self.hardware.format(&self.model)

@@ -4,9 +4,10 @@ use rpipe_schedules::{Layout, Planner, TooSmall, Updates, Workload};
 
 use super::costs::{self, Unpacking};
 use super::hardware::Hardware;
-use super::shape::StepShape;
+use super::shape::{Rollouts, StepShape};
 use crate::batch;
 use crate::model::Model;
+use crate::units::decoding::STEP_ROWS;
 
 /// The smallest micro-batch that the planner tries, in tokens.
 pub(super) const FEWEST_TOKENS: usize = 32;
@@ -32,6 +33,16 @@ pub(super) struct BudgetSearch<'a> {
 
 impl BudgetSearch<'_> {
     pub fn fit(self, hardware: &Hardware) -> std::result::Result<Fit, TooSmall> {
+        self.fit_as_shaped(hardware).or_else(|short| {
+            // Caches take a share of any budget, and so the least budget is that for one text at a time.
+            let Some(rollouts) = self.shape.rollouts else { return Err(short) };
+            let rollouts = Some(Rollouts { texts: 1, ..rollouts });
+            let shape = &StepShape { rollouts, ..self.shape.clone() };
+            BudgetSearch { shape, ..self }.fit_as_shaped(hardware)
+        })
+    }
+
+    fn fit_as_shaped(self, hardware: &Hardware) -> std::result::Result<Fit, TooSmall> {
         let Self { model, shape, updates } = self;
         let machine = hardware.machine();
         let updates = Updates { clipping: model.clipping(updates.clipping), ..updates };
@@ -53,6 +64,7 @@ impl BudgetSearch<'_> {
         let mut tried = None;
         for tokens in sizes {
             let capacity = tokens.clamp(shape.longest_row, rows.len() * shape.longest_row);
+            let capacity = capacity.max(if shape.rollouts.is_some() { STEP_ROWS } else { 0 });
             let count = |rows: &[usize]| batch::group(rows.iter().copied(), tokens).len();
             let most_micro_batches = shape.steps.iter().map(|rows| count(rows)).max().unwrap_or(0);
             let micro_batches = count(rows);

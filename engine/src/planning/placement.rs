@@ -55,18 +55,22 @@ fn location(span: &Span, frozen_in_files: bool) -> Option<(HostSlot, Location)> 
                 Location::Staging
             }
         },
-        HostSlot::Batch { .. } | HostSlot::Transit { .. } | HostSlot::Losses { .. } => {
-            Location::Hot
-        }
+        HostSlot::Batch { .. }
+        | HostSlot::Transit { .. }
+        | HostSlot::Losses { .. }
+        | HostSlot::Logits { .. } => Location::Hot,
         // An embedding of its own never leaves the host.
-        HostSlot::Frozen { chunk } | HostSlot::Trained { chunk, .. }
+        HostSlot::Frozen { chunk }
+        | HostSlot::Trained { chunk, .. }
+        | HostSlot::Reference { chunk }
             if chunk.owner == Owner::Embedding =>
         {
             Location::Private
         }
-        HostSlot::Frozen { .. } | HostSlot::Trained { .. } | HostSlot::Kept { .. } => {
-            Location::Shared
-        }
+        HostSlot::Frozen { .. }
+        | HostSlot::Trained { .. }
+        | HostSlot::Reference { .. }
+        | HostSlot::Kept { .. } => Location::Shared,
         HostSlot::Sum { .. } | HostSlot::State { .. } => Location::Private,
     };
     Some((name, location))

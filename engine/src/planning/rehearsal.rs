@@ -89,6 +89,8 @@ impl Rehearsal<'_> {
             micro,
             loss_weight: 1.0,
             random_key: Some(0),
+            logit_factor: 1.0,
+            reweigh: None,
         };
         let mut workspace = Workspace {
             saved: &mut BumpAllocator::new(saved),

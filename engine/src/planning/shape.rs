@@ -13,6 +13,19 @@ pub struct StepShape {
     pub longest_row: usize,
     /// Which row of the data that is, for a refusal that shorter rows would cure.
     pub about_longest_row: Option<String>,
+    /// The text that the model will generate, if any.
+    pub rollouts: Option<Rollouts>,
+}
+
+/// The text that a model generates at a time.
+#[derive(Clone, Copy, Debug)]
+pub struct Rollouts {
+    /// How many texts. Those that memory cannot hold at once wait their turn.
+    pub texts: usize,
+    /// The most tokens of each, with its prompt's.
+    pub length: usize,
+    /// Whether they will also be scored on the weights that the run began with.
+    pub keeps_reference: bool,
 }
 
 impl StepShape {
@@ -31,6 +44,7 @@ impl StepShape {
             steps: self.steps.iter().map(cut).collect(),
             longest_row: length,
             about_longest_row: None,
+            rollouts: self.rollouts.map(|it| Rollouts { length: it.length.min(length), ..it }),
             ..*self
         }
     }

@@ -95,6 +95,7 @@ fn train(model: Model, workers: usize, vram: u64, storage: Storage) -> (Vec<Step
         loss_token_share: 1.0,
         longest_row: 12,
         about_longest_row: None,
+        rollouts: None,
     };
     let updates = Updates { mode: UpdateMode::Exact, clipping: Clipping::Off };
     let plan = ExecutionPlan::new(Arc::new(model), hardware, shape, updates).unwrap();

@@ -6,6 +6,7 @@ pub mod lanes;
 pub mod log;
 #[cfg(test)]
 mod lookup_tests;
+pub mod loss;
 pub mod loss_scale;
 pub mod resume;
 pub mod settings;

@@ -24,6 +24,17 @@ pub struct TrainerSettings {
     pub patience: Duration,
 }
 
+impl TrainerSettings {
+    /// For a model that takes no step.
+    pub(crate) const IDLE: Self = Self {
+        adam: AdamW { betas: [0.0; 2], epsilon: 1.0, weight_decay: 0.0 },
+        max_grad_norm: None,
+        seed: 0,
+        prefetch: Prefetch::On,
+        patience: Duration::MAX,
+    };
+}
+
 /// What a run starts from.
 #[derive(Clone, Copy)]
 pub struct Start<'a> {

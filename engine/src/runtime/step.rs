@@ -8,8 +8,10 @@ use rpipe_schedules::{Owner, Purpose};
 
 use super::lanes::Signal;
 use super::log::Log;
+use super::loss::{CustomLoss, Reweighed};
 use crate::batch::MicroBatch;
 use crate::error::{Error, Result};
+use crate::planning::caches::CacheMap;
 
 /// A step, or a batch of an evaluation.
 pub(crate) struct Step {
@@ -26,14 +28,21 @@ pub(crate) struct Step {
     pub is_updating: AtomicBool,
     /// Only if the step is traced or timed.
     pub log: Option<Log>,
+    /// What the logits are multiplied by.
+    pub logit_factor: f32,
+    /// What takes the place of the mean cross-entropy.
+    pub custom_loss: Option<CustomLoss>,
+    /// Only in a step of decoding.
+    pub caches: Option<Arc<CacheMap>>,
 }
 
 pub(crate) struct Totals {
     pub loss: f64,
     /// How many loss tokens were the likeliest token.
     pub hits: usize,
-    /// In an evaluation, for each micro-batch, the log-probability of each loss token.
+    /// For each micro-batch, the log-probability of each loss token, and its part of any custom loss.
     log_probs: Vec<Vec<f32>>,
+    custom_losses: Vec<f64>,
     /// For each owner, the sum of the squares of its gradient.
     pub squares: BTreeMap<Owner, f64>,
     /// What each loss token's loss was multiplied by, if it was. It is set before the norm is read.
@@ -43,8 +52,14 @@ pub(crate) struct Totals {
 impl Step {
     pub fn new(index: u64, purpose: Purpose, micros: Vec<MicroBatch>) -> Self {
         let log_probs = vec![Vec::new(); micros.len()];
-        let totals =
-            Totals { loss: 0.0, hits: 0, log_probs, squares: BTreeMap::new(), loss_scale: None };
+        let totals = Totals {
+            loss: 0.0,
+            hits: 0,
+            log_probs,
+            custom_losses: vec![0.0; micros.len()],
+            squares: BTreeMap::new(),
+            loss_scale: None,
+        };
         Self {
             index,
             purpose,
@@ -55,6 +70,9 @@ impl Step {
             updated: OnceLock::new(),
             is_updating: AtomicBool::new(false),
             log: None,
+            logit_factor: 1.0,
+            custom_loss: None,
+            caches: None,
         }
     }
 
@@ -62,12 +80,26 @@ impl Step {
     pub fn tally(&self, micro: usize, losses: &[[f32; 2]]) {
         let weighed = losses.iter().zip(&self.micros[micro].weights);
         let mut totals = self.totals();
-        totals.loss +=
-            weighed.map(|([loss, _], weight)| f64::from(*loss) * f64::from(*weight)).sum::<f64>();
+        totals.loss += match self.custom_loss {
+            Some(_) => totals.custom_losses[micro] * self.loss_tokens as f64,
+            None => weighed.map(|([loss, _], weight)| f64::from(*loss) * f64::from(*weight)).sum(),
+        };
         totals.hits += losses.iter().filter(|[_, hit]| *hit == 1.0).count();
-        if self.purpose == Purpose::Evaluation {
-            totals.log_probs[micro] = losses.iter().map(|[loss, _]| -loss).collect();
+        if self.purpose != Purpose::Training || self.custom_loss.is_some() {
+            totals.log_probs[micro] = log_probs_of(losses);
         }
+    }
+
+    /// The weights that give a micro-batch's mean cross-entropy the gradient of `loss`.
+    pub fn reweigh(
+        &self,
+        loss: &CustomLoss,
+        micro: usize,
+        losses: &[[f32; 2]],
+    ) -> Result<Vec<f32>> {
+        let Reweighed { loss, weights } = loss.of(&self.micros[micro], &log_probs_of(losses))?;
+        self.totals().custom_losses[micro] = loss;
+        Ok(weights.into_iter().map(|weight| weight * self.loss_tokens as f32).collect())
     }
 
     /// Waits for the update, which must have been committed.
@@ -95,6 +127,10 @@ impl Step {
     pub fn totals(&self) -> MutexGuard<'_, Totals> {
         self.totals.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn log_probs_of(losses: &[[f32; 2]]) -> Vec<f32> {
+    losses.iter().map(|[loss, _]| -loss).collect()
 }
 
 /// A step that may still be running. Reading it does not hold later steps back.
@@ -146,7 +182,7 @@ impl StepHandle {
         Ok(())
     }
 
-    /// Waits for an evaluation, and gives the log-probability of each of its loss tokens, in order.
+    /// Waits for an evaluation or a custom loss, and gives the log-probability of each of its loss tokens, in order.
     pub fn log_probs(&self) -> Result<Vec<f32>> {
         self.loss()?;
         Ok(self.step.totals().log_probs.concat())

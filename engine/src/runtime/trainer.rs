@@ -7,11 +7,12 @@ use std::sync::atomic::Ordering;
 use rpipe_devices::check::answers;
 use rpipe_devices::{DType, Device};
 use rpipe_offload::Notice;
-use rpipe_schedules::{Action, Dispatcher, Layout, Purpose, TaskGraph, Validator};
+use rpipe_schedules::{Action, DecodingRound, Dispatcher, Layout, Purpose, TaskGraph, Validator};
 
 use super::executor;
 use super::lanes::{Executor, Signal};
 use super::log::{Log, LoggedTasks};
+use super::loss::CustomLoss;
 use super::settings::{Start, TrainerSettings};
 use super::state::State;
 use super::state::master::Types;
@@ -19,12 +20,14 @@ use super::step::{Step, StepHandle};
 use super::trace::{self, Trace};
 use super::watch::pace::TaskSpeeds;
 use super::watch::stalls::Watchdog;
-use crate::adapters::files::Base;
+use crate::adapters::files::{Adapter, Base};
 use crate::batch::{self, Example, MicroBatch};
 use crate::error::{Error, Result};
+use crate::model::loaded::LoadedModel;
 use crate::planning::execution_plan::ExecutionPlan;
 use crate::weights::export;
 use crate::weights::folder::Folder;
+use crate::weights::source::Weights;
 
 /// How far the caller may run ahead: one step is ending, one running, and one ready behind it.
 const STEPS_IN_FLIGHT: u64 = 3;
@@ -49,7 +52,7 @@ impl<F: FnOnce(usize) -> Vec<MicroBatch>> Pack for F {}
 /// A run in progress. Dropping it abandons the work that has not begun, and frees everything.
 pub struct Trainer {
     executor: Executor<Step>,
-    state: Arc<State>,
+    pub(super) state: Arc<State>,
     dispatcher: Dispatcher,
     validator: Validator,
     /// The step whose passes are under way, and whose update is not yet committed.
@@ -67,6 +70,8 @@ pub struct Trainer {
     pace: TaskSpeeds,
     /// What has yet to be told.
     notices: Vec<Notice>,
+    /// What the logits are divided by, in all but decoding.
+    temperature: f32,
 }
 
 impl Trainer {
@@ -81,6 +86,28 @@ impl Trainer {
         settings: TrainerSettings,
     ) -> Result<Self> {
         plan.model.check(start.weights, start.adapter)?;
+        Self::load(plan, devices, start, settings)
+    }
+
+    /// For a `plan` that is [`ExecutionPlan::for_decoding`], of a model that has the
+    /// [`LoadedModel::structure`] for `adapter`. It can only serve a [`Decoder`](crate::Decoder).
+    pub fn for_decoding(
+        plan: ExecutionPlan,
+        device: Arc<dyn Device>,
+        weights: &Weights,
+        adapter: Option<&Adapter>,
+    ) -> Result<Self> {
+        LoadedModel::check(&plan.model, weights, adapter)?;
+        let start = Start { weights, adapter, resume: None };
+        Self::load(Arc::new(plan), vec![device], start, TrainerSettings::IDLE)
+    }
+
+    fn load(
+        plan: Arc<ExecutionPlan>,
+        devices: Vec<Arc<dyn Device>>,
+        start: Start,
+        settings: TrainerSettings,
+    ) -> Result<Self> {
         let state = Arc::new(State::load(Arc::clone(&plan), devices, start, settings)?);
         Ok(Self {
             executor: executor::start(&state)?,
@@ -92,6 +119,7 @@ impl Trainer {
             serial: 0,
             traced: Vec::new(),
             unbroken: None,
+            temperature: 1.0,
             pace: TaskSpeeds::new(plan.layout.workers(), settings.patience),
             watchdog: Watchdog::new(plan, settings.patience),
             notices: Vec::from_iter(state.pin_notice()),
@@ -125,8 +153,39 @@ impl Trainer {
         self.train(|limit| MicroBatch::pack(examples, limit), learning_rate)
     }
 
-    /// The same for a checked batch, which `pack` cuts up once it is its turn.
+    /// The same, with another `loss` than the mean cross-entropy. Its groups must be whole.
+    pub fn forward_backward_with(
+        &mut self,
+        examples: &[Example],
+        learning_rate: f64,
+        loss: CustomLoss,
+    ) -> Result<StepHandle> {
+        self.check(examples)?;
+        let size = loss.group_size;
+        batch::check_groups(examples, size, self.state.plan.capacity)?;
+        self.train_on(
+            |limit| MicroBatch::pack_groups(examples, size, limit),
+            learning_rate,
+            Some(loss),
+        )
+    }
+
+    /// From the next batch on, log-probabilities are those of the logits over `temperature`.
+    pub fn set_temperature(&mut self, temperature: f32) {
+        self.temperature = temperature;
+    }
+
+    /// [`Trainer::forward_backward`] for a checked batch, which `pack` cuts up once it is its turn.
     pub(crate) fn train(&mut self, pack: impl Pack, learning_rate: f64) -> Result<StepHandle> {
+        self.train_on(pack, learning_rate, None)
+    }
+
+    fn train_on(
+        &mut self,
+        pack: impl Pack,
+        learning_rate: f64,
+        loss: Option<CustomLoss>,
+    ) -> Result<StepHandle> {
         if !(0.0..f64::INFINITY).contains(&learning_rate) {
             let help = "give a finite learning rate of 0 or more";
             return Err(Error::setup(format!("the learning rate is {learning_rate}"), help));
@@ -135,6 +194,7 @@ impl Trainer {
         let most = if graph.tasks.len() > MOST_TRACED_TASKS { 2 } else { TRACED_STEPS };
         let is_traced = self.steps < most && self.steps == self.traced.len() as u64;
         step.learning_rate = learning_rate;
+        step.custom_loss = loss;
         step.log = if is_traced {
             Some(Log::new(LoggedTasks::All))
         } else {
@@ -166,13 +226,41 @@ impl Trainer {
         self.score(|limit| MicroBatch::pack(examples, limit))
     }
 
-    /// The same for a checked batch.
+    /// The same on the weights that the run began with, which the plan must keep.
+    pub fn evaluate_reference(&mut self, examples: &[Example]) -> Result<StepHandle> {
+        self.check(examples)?;
+        if !self.layout().costs.decoding.keeps_reference {
+            let help = "set train.objective = \"grpo\", and grpo.beta above 0";
+            return Err(Error::setup("the job does not keep the weights that it began with", help));
+        }
+        self.score_for(Purpose::Reference, |limit| MicroBatch::pack(examples, limit))
+    }
+
+    /// [`Trainer::evaluate`] for a checked batch.
     pub(crate) fn score(&mut self, pack: impl Pack) -> Result<StepHandle> {
-        let (step, graph) = self.plan_passes(Purpose::Evaluation, pack)?;
+        self.score_for(Purpose::Evaluation, pack)
+    }
+
+    fn score_for(&mut self, purpose: Purpose, pack: impl Pack) -> Result<StepHandle> {
+        let (step, graph) = self.plan_passes(purpose, pack)?;
         let handle = self.start(step, graph)?;
+        self.interrupt();
+        Ok(handle)
+    }
+
+    /// Runs a step of decoding to its end.
+    pub(super) fn decode(&mut self, step: Step, rounds: &[DecodingRound]) -> Result<()> {
+        self.check_turn()?;
+        let graph = self.dispatcher.decode(rounds);
+        self.submit(graph, &Arc::new(step), |_| false)?;
+        self.interrupt();
+        self.finish_before(self.serial)
+    }
+
+    /// Counts passes that are no step's.
+    fn interrupt(&mut self) {
         self.serial += 1;
         self.unbroken = self.unbroken.or((self.steps > 0).then_some(self.steps));
-        Ok(handle)
     }
 
     /// Waits for every committed update, and writes what is trained into `folder`: a PEFT adapter,
@@ -272,11 +360,11 @@ impl Trainer {
         }
 
         let micros = pack(*micro_batch_tokens);
-        let size = |m: &MicroBatch| {
-            batch::payload(model.widths, model.dtype(), m.tokens(), m.loss_tokens())
-        };
+        let size = |micro: &MicroBatch| micro.payload(model.widths, model.dtype());
         let graph = self.dispatcher.passes_for(purpose, &Vec::from_iter(micros.iter().map(size)));
-        Ok((Step::new(self.steps(), purpose, micros), graph))
+        let mut step = Step::new(self.steps(), purpose, micros);
+        step.logit_factor = self.temperature.recip();
+        Ok((step, graph))
     }
 
     fn start(&mut self, step: Step, graph: TaskGraph) -> Result<StepHandle> {

@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use rpipe_devices::{DType, Matrix, Op, Region, Rotation, Write};
+use rpipe_devices::{AttentionOperands, DType, Matrix, Op, Region, Rotation, Write};
 
 use super::activation::Activation;
 use super::attention_gate::AttentionGate;
 use super::build::Build;
+use super::decoding::Decoding;
 use super::indexer::{Indexer, IndexerBuffers};
 use super::linear::{Linear, LinearBuffers};
 use super::modules::{Modules, fused_parts};
 use super::norm::{Norm, WeightlessNorm};
 use super::residual::{Connection, Position, Residual, Sublayer};
 use super::shared_kv::SharedKv;
-use super::unit::Decoding;
 use super::weights::UnitWeights;
 use crate::arch::{Attention, AttentionValues, QkNorm};
 use crate::border::Crossing;
@@ -195,8 +195,27 @@ impl SelfAttention {
         rope(x.col_range(self.columns.k.clone()), columns)
     }
 
-    fn attend(&self, ops: &mut Ops, operands: rpipe_devices::AttentionOperands) -> Result<()> {
+    fn attend(&self, ops: &mut Ops, operands: AttentionOperands) -> Result<()> {
         ops.run(Op::Attention(operands))?;
+        self.sink(ops, operands)
+    }
+
+    /// For one token of each text, whose key and value join the `cache` first.
+    fn attend_in_cache(
+        &self,
+        ops: &mut Ops,
+        newest: AttentionOperands,
+        cache: Matrix,
+    ) -> Result<()> {
+        let (k, v) = keys_and_values(cache);
+        let rows = ops.batch.cache_rows.col_range(2..3);
+        ops.run(Op::Scatter { out: k, x: newest.k, rows })?;
+        ops.run(Op::Scatter { out: v, x: newest.v, rows })?;
+        let bounds = ops.batch.cache_rows.col_range(0..2);
+        ops.run(Op::CachedAttention(AttentionOperands { k, v, bounds, ..newest }))
+    }
+
+    fn sink(&self, ops: &mut Ops, operands: AttentionOperands) -> Result<()> {
         let Some(sinks) = self.sinks else { return Ok(()) };
         ops.run(Op::Sink { out: operands.out, lse: operands.lse, sinks: ops.weight(sinks) })
     }
@@ -214,10 +233,10 @@ impl SelfAttention {
         Qkv { q: rotated.col_range(q), k: rotated.col_range(k), v: values.col_range(v) }
     }
 
-    fn operands(&self, ops: &Ops, b: AttentionBuffers) -> rpipe_devices::AttentionOperands {
+    fn operands(&self, ops: &Ops, b: AttentionBuffers) -> AttentionOperands {
         let Qkv { q, k, v } = self.split(b.rotated, b.qkv);
         let Self { head_dim, scale, window, .. } = *self;
-        rpipe_devices::AttentionOperands {
+        AttentionOperands {
             out: b.attended,
             lse: b.lse,
             q,
@@ -381,20 +400,45 @@ impl Sublayer for SelfAttention {
         b: AttentionBuffers,
         output: Option<Destination>,
         input: Activation,
-        text @ Decoding { cache, .. }: Decoding,
+        decoding: Decoding,
     ) -> Result<()> {
         self.project(ops, b, input)?;
-        let newest = self.operands(ops, b);
-        let k = cache.col_range(0..newest.k.cols());
-        let v = cache.col_range(newest.k.cols()..cache.cols());
-        for (all, new) in [(k, newest.k), (v, newest.v)] {
-            ops.run(Op::Copy { out: all.row_range(all.rows() - new.rows()..all.rows()), x: new })?;
+        let newest = AttentionOperands { chosen: None, ..self.operands(ops, b) };
+        let is_step = decoding.batch.is_step;
+        if is_step {
+            self.attend_in_cache(ops, newest, decoding.caches.kv)?;
         }
-        let chosen = self
-            .indexer(b)
-            .map_or(Ok(None), |(indexer, own)| indexer.decode(ops, own, input, text))?;
-        self.attend(ops, rpipe_devices::AttentionOperands { k, v, chosen, ..newest })?;
+        let indexer = self.indexer(b).filter(|(indexer, _)| indexer.may_be_needed(decoding));
+        indexer.map_or(Ok(()), |(indexer, own)| indexer.project_queries(ops, own, input))?;
+        for text in decoding.texts() {
+            let (k, v) = keys_and_values(text.cache);
+            for (all, new) in [(k, newest.k), (v, newest.v)].into_iter().filter(|_| !is_step) {
+                ops.run(Op::Copy { out: all.row_range(text.newest()), x: text.of(new) })?;
+            }
+            let chosen = indexer.map_or(Ok(None), |(it, own)| it.decode(ops, own, &text))?;
+            if !is_step || chosen.is_some() {
+                let [out, q, bounds] = [newest.out, newest.q, newest.bounds].map(|it| text.of(it));
+                let lse = newest.lse.col_range(text.rows);
+                ops.run(Op::Attention(AttentionOperands {
+                    out,
+                    lse,
+                    q,
+                    k,
+                    v,
+                    bounds,
+                    chosen,
+                    ..newest
+                }))?;
+            }
+        }
+        self.sink(ops, newest)?;
         let gated = self.gated(ops, b)?;
         self.output.forward_or_save(ops, b.output_linear, output, gated)
     }
+}
+
+/// The two halves of a KV cache.
+fn keys_and_values(cache: Matrix) -> (Matrix, Matrix) {
+    let half = cache.cols() / 2;
+    (cache.col_range(0..half), cache.col_range(half..2 * half))
 }

@@ -2,6 +2,7 @@
 
 use rpipe_devices::{CONV_TAPS, Matrix, Op};
 
+use super::decoding::DecodedText;
 use super::weights::UnitWeights;
 use crate::arch::names::weight_of;
 use crate::error::Result;
@@ -24,16 +25,13 @@ impl ShortConv {
         (CONV_TAPS - 1) * self.dilation
     }
 
-    /// `x` may have its [`ShortConv::history`] in front.
     pub fn forward(self, ops: &mut Ops, out: Matrix, x: Matrix) -> Result<()> {
+        self.convolve(ops, out, x, ops.batch.bounds)
+    }
+
+    fn convolve(self, ops: &mut Ops, out: Matrix, x: Matrix, bounds: Matrix) -> Result<()> {
         let weight = ops.weight(self.taps);
-        ops.run(Op::CausalConv {
-            out,
-            x,
-            weight,
-            bounds: ops.batch.bounds,
-            dilation: self.dilation,
-        })
+        ops.run(Op::CausalConv { out, x, weight, bounds, dilation: self.dilation })
     }
 
     /// Replaces `x` with its gradient, and spoils `dy`.
@@ -48,11 +46,32 @@ impl ShortConv {
         })
     }
 
-    /// While text is generated: puts `history` in front of the newest tokens, with which `window`
-    /// ends, and keeps the end of both as the next history.
-    pub fn remember(self, ops: &mut Ops, window: Matrix, history: Matrix) -> Result<()> {
-        ops.run(Op::Copy { out: window.row_range(0..self.history()), x: history })?;
-        let end = window.row_range(window.rows() - self.history()..window.rows());
-        ops.run(Op::Copy { out: history, x: end })
+    /// The forward pass for a text's rows of `x`, after the `history` of its earlier ones, which it brings
+    /// up to date. `window` is scratch for both.
+    pub fn decode(
+        self,
+        ops: &mut Ops,
+        out: Matrix,
+        x: Matrix,
+        text: &DecodedText,
+        ConvHistory { history, window }: ConvHistory,
+    ) -> Result<()> {
+        let tokens = text.rows.len();
+        let window = window.row_range(0..self.history() + tokens);
+        let earlier = window.row_range(0..self.history());
+        ops.run(if text.is_new() {
+            Op::Zero { out: earlier }
+        } else {
+            Op::Copy { out: earlier, x: history }
+        })?;
+        ops.run(Op::Copy { out: window.row_range(self.history()..window.rows()), x: text.of(x) })?;
+        ops.run(Op::Copy { out: history, x: window.row_range(tokens..window.rows()) })?;
+        self.convolve(ops, text.of(out), window, text.of(ops.batch.bounds))
     }
+}
+
+/// The buffers of [`ShortConv::decode`].
+pub(super) struct ConvHistory {
+    pub history: Matrix,
+    pub window: Matrix,
 }

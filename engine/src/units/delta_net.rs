@@ -8,12 +8,12 @@ use rpipe_devices::{
 
 use super::activation::Activation;
 use super::build::Build;
-use super::convolution::ShortConv;
+use super::convolution::{ConvHistory, ShortConv};
+use super::decoding::Decoding;
 use super::linear::{Linear, LinearBuffers};
 use super::modules::Modules;
 use super::norm::{Norm, WeightlessNorm};
 use super::residual::{Connection, Position, Residual, Sublayer};
-use super::unit::Decoding;
 use super::weights::UnitWeights;
 use crate::arch::DeltaNet;
 use crate::error::Result;
@@ -141,9 +141,14 @@ impl GatedDeltaNet {
         self.gates.forward(ops, b.gates_linear, Destination::set(b.gates), input)
     }
 
-    /// Fills `convolved` and `unit_qk` from `x`, and gives the rule's operands.
-    fn convolve(&self, ops: &mut Ops, b: DeltaNetBuffers, x: Matrix) -> Result<DeltaRuleOperands> {
-        self.convolution.forward(ops, b.convolved, x)?;
+    /// Fills `convolved` and `unit_qk`, and gives the rule's operands.
+    fn convolve(&self, ops: &mut Ops, b: DeltaNetBuffers) -> Result<DeltaRuleOperands> {
+        self.convolution.forward(ops, b.convolved, self.qkv(b))?;
+        self.rule(ops, b)
+    }
+
+    /// The same, given `convolved`.
+    fn rule(&self, ops: &mut Ops, b: DeltaNetBuffers) -> Result<DeltaRuleOperands> {
         self.unit_length().forward(ops, b.zeros, b.unit_qk, self.qk_of(b.convolved))?;
         let (q, k) = halves(b.unit_qk);
         let (beta_gate, decay_gate) = halves(b.gates);
@@ -179,7 +184,7 @@ impl GatedDeltaNet {
 
     /// From the gradient of the rule's output, which is in `gated`, to those of both projections.
     fn mix_backward(&self, ops: &mut Ops, b: DeltaNetBuffers) -> Result<()> {
-        let forward = self.convolve(ops, b, self.qkv(b))?;
+        let forward = self.convolve(ops, b)?;
         let d_convolved = b.conv_spare.row_range(0..b.convolved.rows());
         let (dq, dk) = halves(b.d_unit_qk);
         let gradients = DeltaRuleGradients {
@@ -277,7 +282,7 @@ impl Sublayer for GatedDeltaNet {
         input: Activation,
     ) -> Result<()> {
         self.project(ops, b, input)?;
-        let rule = self.convolve(ops, b, self.qkv(b))?;
+        let rule = self.convolve(ops, b)?;
         ops.run(Op::DeltaRule(rule))?;
         self.gate(ops, b)?;
         self.output.forward_or_save(ops, b.output_linear, output, b.gated)
@@ -322,21 +327,24 @@ impl Sublayer for GatedDeltaNet {
         b: DeltaNetBuffers,
         output: Option<Destination>,
         input: Activation,
-        text: Decoding,
+        decoding: Decoding,
     ) -> Result<()> {
-        let tokens = b.projected.rows();
-        let Recurrent { state, history } =
-            self.recurrent(&mut BumpAllocator::new(text.state), b.projected.dtype());
-        if text.cache.rows() == tokens {
-            ops.run(Op::Zero { out: state })?;
-            ops.run(Op::Zero { out: history })?;
-        }
+        let kept = |state| self.recurrent(&mut BumpAllocator::new(state), b.projected.dtype());
         self.project(ops, b, input)?;
-        let window = b.conv_spare;
-        ops.run(Op::Copy { out: window.row_range(history.rows()..window.rows()), x: self.qkv(b) })?;
-        self.convolution.remember(ops, window, history)?;
-        let rule = self.convolve(ops, b, window)?;
-        ops.run(Op::DeltaRule(DeltaRuleOperands { carried: Some(state), ..rule }))?;
+        for text in decoding.texts() {
+            let earlier = ConvHistory { history: kept(text.state).history, window: b.conv_spare };
+            self.convolution.decode(ops, b.convolved, self.qkv(b), &text, earlier)?;
+        }
+        decoding.clear_padding(ops, b.convolved)?;
+        let rule = self.rule(ops, b)?;
+        for text in decoding.texts() {
+            let state = kept(text.state).state;
+            if text.is_new() {
+                ops.run(Op::Zero { out: state })?;
+            }
+            ops.run(Op::DeltaRule(rule.continuing(text.rows, state)))?;
+        }
+        decoding.clear_padding(ops, b.recalled)?;
         self.gate(ops, b)?;
         self.output.forward_or_save(ops, b.output_linear, output, b.gated)
     }

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use rpipe_devices::Write::{Add, Set};
-use rpipe_devices::{GroupedMatMul, Matrix, Op, Region, RowGroups, Stack};
+use rpipe_devices::{GroupedMatMul, Matrix, Op, Region, RowGroups, Stack, Sums};
 
 use super::int8;
 use super::linear::Linear;
@@ -143,6 +143,7 @@ impl GroupedPass<'_> {
             scale: 1.0,
             write: out.write,
             groups: self.groups,
+            sums: Sums::F32,
         }
     }
 

@@ -11,9 +11,9 @@ use rpipe_devices::{
 
 use super::activation::Activation;
 use super::build::Build;
+use super::decoding::{DecodedText, Decoding, PREFILL_CHUNK};
 use super::linear::{Linear, LinearBuffers};
 use super::norm::Norm;
-use super::unit::Decoding;
 use super::weights::UnitWeights;
 use crate::arch::IndexerShape;
 use crate::error::Result;
@@ -146,7 +146,9 @@ impl Indexer {
 
     pub fn forward(&self, ops: &mut Ops, b: IndexerBuffers, input: Activation) -> Result<()> {
         let Some(chosen) = self.chosen(ops, b) else { return Ok(()) };
-        let angles = self.project(ops, b, b.keys.of_tokens, input)?;
+        self.project_queries(ops, b, input)?;
+        ops.run(Op::Copy { out: b.keys.of_tokens, x: self.projected_keys(b) })?;
+        let angles = self.angles(ops);
         let mut start = 0;
         for length in ops.micro.rows() {
             let own = |matrix: Matrix| matrix.row_range(start..start + length);
@@ -159,20 +161,24 @@ impl Indexer {
         Ok(())
     }
 
-    /// Fills `queries` and `keys`, and gives the tokens' angles.
-    fn project(
+    /// Fills `projected` and `queries`.
+    pub fn project_queries(
         &self,
         ops: &mut Ops,
         b: IndexerBuffers,
-        keys: Matrix,
         input: Activation,
-    ) -> Result<Matrix> {
-        let angles = ops.batch.angles.col_range(self.angles.clone());
+    ) -> Result<()> {
         self.qk.forward(ops, b.linear, Destination::set(b.projected), input)?;
         self.q_norm.forward(ops, b.queries, b.projected.col_range(0..self.query_width()))?;
-        self.rotate(ops, b.queries, angles)?;
-        let x = b.projected.col_range(self.query_width()..b.projected.cols());
-        ops.run(Op::Copy { out: keys, x }).map(|()| angles)
+        self.rotate(ops, b.queries, self.angles(ops))
+    }
+
+    fn projected_keys(&self, b: IndexerBuffers) -> Matrix {
+        b.projected.col_range(self.query_width()..b.projected.cols())
+    }
+
+    fn angles(&self, ops: &Ops) -> Matrix {
+        ops.batch.angles.col_range(self.angles.clone())
     }
 
     fn rotate(&self, ops: &mut Ops, x: Matrix, angles: Matrix) -> Result<()> {
@@ -235,7 +241,7 @@ impl Indexer {
             angles: allocator.matrix(tokens, self.angles.len(), DType::F32),
             choice: BlockChoice {
                 scores: self.scores(allocator, DECODED_ROWS, tokens),
-                chosen: allocator.matrix(Decoding::CHUNK, words(tokens), DType::U32),
+                chosen: allocator.matrix(PREFILL_CHUNK, words(tokens), DType::U32),
             },
         }
     }
@@ -244,28 +250,33 @@ impl Indexer {
         BumpAllocator::measure(|allocator| self.text(allocator, dtype, capacity))
     }
 
-    /// The choice for the newest tokens of a text, once that is long enough to need one.
+    /// Whether the texts may grow long enough to need a choice.
+    pub fn may_be_needed(&self, decoding: Decoding) -> bool {
+        decoding.texts().any(|text| self.is_needed(text.capacity))
+    }
+
+    /// The choice for the newest tokens of a text, once that is long enough to need one. It follows
+    /// [`Indexer::project_queries`].
     pub fn decode(
         &self,
         ops: &mut Ops,
         b: IndexerBuffers,
-        input: Activation,
-        Decoding { cache, state, capacity, .. }: Decoding,
+        text: &DecodedText,
     ) -> Result<Option<Matrix>> {
-        if !self.is_needed(capacity) {
-            return Ok(None);
+        let kept = self.text(&mut BumpAllocator::new(text.state), b.queries.dtype(), text.capacity);
+        let newest = text.newest();
+        for (all, new) in
+            [(kept.keys.of_tokens, self.projected_keys(b)), (kept.angles, self.angles(ops))]
+        {
+            ops.run(Op::Copy { out: all.row_range(newest.clone()), x: text.of(new) })?;
         }
-        let text = self.text(&mut BumpAllocator::new(state), b.queries.dtype(), capacity);
-        let newest = cache.rows() - b.queries.rows()..cache.rows();
-        let angles = self.project(ops, b, text.keys.of_tokens.row_range(newest.clone()), input)?;
-        ops.run(Op::Copy { out: text.angles.row_range(newest.clone()), x: angles })?;
-        self.pool(ops, b, text.keys, text.angles, newest.clone())?;
+        self.pool(ops, b, kept.keys, kept.angles, newest.clone())?;
         if !self.is_needed(newest.end) {
             return Ok(None);
         }
-        let chosen = text.choice.chosen.row_range(0..newest.len());
-        let choice = BlockChoice { chosen, ..text.choice };
-        self.choose(ops, choice, b.queries, text.keys.of_blocks, newest.start)
-            .map(|()| Some(chosen))
+        let chosen = kept.choice.chosen.row_range(0..newest.len());
+        let choice = BlockChoice { chosen, ..kept.choice };
+        self.choose(ops, choice, text.of(b.queries), kept.keys.of_blocks, newest.start)?;
+        Ok(Some(chosen))
     }
 }

@@ -5,6 +5,7 @@ pub mod attention;
 mod attention_gate;
 pub mod build;
 mod convolution;
+pub mod decoding;
 pub mod delta_net;
 pub mod experts;
 pub mod grouped_linear;

@@ -6,9 +6,10 @@ use std::ops::Range;
 use rpipe_devices::{DType, GroupOp, Matrix, Op, Region, Write};
 
 use super::activation::Activation;
+use super::decoding::Decoding;
 use super::linear::Linear;
 use super::norm::Norm;
-use super::unit::{Decoding, Unit};
+use super::unit::Unit;
 use super::weights::UnitWeights;
 use crate::arch::names::NormNames;
 use crate::arch::{Architecture, Layer, Norms};
@@ -86,7 +87,7 @@ pub(crate) trait Sublayer: Send + Sync {
         0
     }
 
-    /// The forward pass for the newest tokens of a text, of whose earlier tokens it keeps a cache or a state.
+    /// The forward pass for the newest tokens of some texts, of whose earlier tokens it keeps a cache or a state.
     fn decode(
         &self,
         ops: &mut Ops,

@@ -1,7 +1,8 @@
 //! The unit: all that planning and execution know of a model.
 
-use rpipe_devices::{BumpAllocator, DType, Matrix, Region, Tiling};
+use rpipe_devices::{BumpAllocator, DType, Matrix, Tiling};
 
+use super::decoding::Decoding;
 use super::weights::UnitWeights;
 use crate::border::Crossing;
 use crate::error::Result;
@@ -62,8 +63,8 @@ pub(crate) trait Unit: Send + Sync {
         0
     }
 
-    /// [`Unit::forward`] for the output alone, on the newest tokens of a text. The LM head's units are
-    /// given one token, and write its logits.
+    /// [`Unit::forward`] for the output alone, on the newest tokens of some texts. The LM head's units are
+    /// given one token of each, and write its logits.
     fn decode(
         &self,
         ops: &mut Ops,
@@ -80,24 +81,6 @@ pub(crate) trait Unit: Send + Sync {
 pub(crate) struct MemoryTraffic {
     pub forward: f64,
     pub backward: f64,
-}
-
-/// What a unit has besides its input, while text is generated.
-#[derive(Clone, Copy)]
-pub(crate) struct Decoding {
-    /// `[all tokens so far, cache width]`. The unit fills the rows of the newest.
-    pub cache: Matrix,
-    /// Its [`Unit::state_bytes`], which hold nothing before the first tokens.
-    pub state: Region,
-    /// The most tokens that the text may reach.
-    pub capacity: usize,
-    /// f32 `[1, vocabulary]`.
-    pub logits: Matrix,
-}
-
-impl Decoding {
-    /// The most tokens that pass through the units at once. It is fixed, so no budget changes a result.
-    pub const CHUNK: usize = 256;
 }
 
 /// [`Unit::forward`] or [`Unit::backward`].

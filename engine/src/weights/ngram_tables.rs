@@ -61,14 +61,11 @@ impl NgramTables {
     }
 
     /// The rows of each token of each of `texts` from its `first` on, one after another.
-    pub fn pieces<'a>(
-        &self,
-        texts: impl Iterator<Item = &'a [u32]>,
-        first: usize,
-    ) -> Vec<Piece<'_>> {
+    pub fn pieces<'a>(&self, texts: impl Iterator<Item = (&'a [u32], usize)>) -> Vec<Piece<'_>> {
         let mut pieces = Vec::new();
         let mut at = 0;
-        for (text, position) in texts.flat_map(|text| (first..text.len()).map(move |at| (text, at)))
+        for (text, position) in
+            texts.flat_map(|(text, first)| (first..text.len()).map(move |at| (text, at)))
         {
             for NgramTable { shape, hash, shards } in &self.0 {
                 let width = shape.row_width();

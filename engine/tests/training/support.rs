@@ -184,6 +184,7 @@ impl Job {
             loss_token_share: 0.5,
             longest_row: steps.iter().flatten().map(|row| row.ids.len()).max().unwrap(),
             about_longest_row: None,
+            rollouts: None,
         };
         let updates =
             Updates { mode: self.update, clipping: Clipping::to(self.settings.max_grad_norm) };

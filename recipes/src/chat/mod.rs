@@ -3,7 +3,8 @@
 //! `messages` puts a row in the form that templates read, with its `parts`, its `tools` and its
 //! `marks`, and `capabilities` in that of the template at hand. `template` renders it with the help of
 //! `python`. `targets` finds the assistant's turns in a `marked` render, each up to one of the template's
-//! `end_markers`, and `examples` sees that each is trained once, with its reasoning.
+//! `end_markers`, and `examples` sees that each is trained once, with its reasoning. `prompting` renders a chat
+//! that is to be answered.
 
 mod capabilities;
 mod end_markers;
@@ -13,6 +14,7 @@ mod marks;
 mod message;
 mod messages;
 mod parts;
+mod prompting;
 mod python;
 mod targets;
 mod template;
@@ -24,7 +26,6 @@ pub(crate) use marks::{MarkKey, as_flag};
 pub(crate) use message::Message;
 pub(crate) use messages::{Chat, REASONING_FIELDS};
 pub(crate) use parts::system_text;
+pub(crate) use prompting::PromptFormat;
 pub(crate) use targets::{Omission, TurnFormat};
-pub(crate) use template::{
-    Ending, PROCESSOR_TEMPLATE, STACK_BYTES, Sources, TEMPLATE_FILES, Template, variable,
-};
+pub(crate) use template::{PROCESSOR_TEMPLATE, STACK_BYTES, Sources, TEMPLATE_FILES};

@@ -13,11 +13,12 @@ use super::file::{self, Body};
 use super::note::Missing;
 use super::note::Note;
 use super::pieces::Cutter;
-use super::row::{Row, Tokens};
+use super::questions::QuestionReader;
+use super::row::{Row, Tokens, preference};
 use super::{Example, Limits, remarks};
-use crate::chat::{Chat, Rendered, Sources, TurnFormat};
+use crate::chat::{Chat, PromptFormat, Rendered, Sources, TurnFormat};
 use crate::tokenizer::{Encoded, Tokenizer};
-use crate::{Columns, Error, Recipe, Result, TooLong, TrainOn};
+use crate::{Columns, Error, Objective, Recipe, Result, TooLong, TrainOn};
 
 /// A row may take this many times its bytes while it is tokenised.
 const ROW_GROWTH: u64 = 32;
@@ -34,8 +35,8 @@ pub(super) struct EncodedRow {
 }
 
 /// An example before the limit on its length.
-struct Uncut {
-    example: Example,
+pub(super) struct Uncut {
+    pub example: Example,
     /// False if it was not worth tokenising to its end.
     is_whole: bool,
 }
@@ -47,16 +48,18 @@ impl From<Example> for Uncut {
 }
 
 pub(super) struct Encoder<'a> {
-    recipe: &'a Recipe,
+    pub recipe: &'a Recipe,
     folder: &'a Path,
-    templates: Option<&'a Sources>,
+    pub templates: Option<&'a Sources>,
     limits: Limits,
+    pub keeps_questions: bool,
     /// What the folder lacks, if the rows that need it are to be estimated.
-    missing: Option<Missing>,
+    pub missing: Option<Missing>,
     // Loaded by the first row that needs them, as rows of ids must work with no tokenizer.
     tokenizer: OnceLock<Result<Tokenizer>>,
     default_format: OnceLock<Result<TurnFormat>>,
     tool_format: OnceLock<Result<TurnFormat>>,
+    prompt_format: OnceLock<Result<PromptFormat>>,
 }
 
 impl<'a> Encoder<'a> {
@@ -66,23 +69,36 @@ impl<'a> Encoder<'a> {
         templates: Option<&'a Sources>,
         limits: Limits,
         if_missing: IfMissing,
+        keeps_questions: bool,
     ) -> Self {
         let missing = match if_missing {
             IfMissing::Refuse => None,
             IfMissing::Estimate => Missing::find(folder, templates),
         };
-        let (tokenizer, default_format, tool_format) = Default::default();
-        Self { recipe, folder, templates, limits, missing, tokenizer, default_format, tool_format }
+        let (tokenizer, default_format, tool_format, prompt_format) = Default::default();
+        Self {
+            recipe,
+            folder,
+            templates,
+            limits,
+            keeps_questions,
+            missing,
+            tokenizer,
+            default_format,
+            tool_format,
+            prompt_format,
+        }
     }
 
     /// Whether an error is the tokenizer's or the template's, and no row's.
     pub fn is_own_fault(&self, error: &Error) -> bool {
         let formats = [&self.default_format, &self.tool_format].map(|f| f.get()?.as_ref().err());
         let tokenizer = self.tokenizer.get().and_then(|loaded| loaded.as_ref().err());
-        tokenizer == Some(error) || formats.contains(&Some(error))
+        let prompting = self.prompt_format.get().and_then(|format| format.as_ref().err());
+        [tokenizer, prompting].contains(&Some(error)) || formats.contains(&Some(error))
     }
 
-    fn most_tokens(&self) -> usize {
+    pub fn most_tokens(&self) -> usize {
         self.recipe.data.row_limit(self.limits.context_length)
     }
 
@@ -93,13 +109,13 @@ impl<'a> Encoder<'a> {
         }
     }
 
-    /// `bytes` are about the body's, and `notes` are its file's.
+    /// `bytes` are about the body's, and `notes` are its file's. `record` encodes a row that has fields.
     pub fn encode(
         &self,
         body: Body,
         bytes: usize,
-        columns: &Columns,
         notes: Vec<Note>,
+        record: impl FnOnce(&Map<String, Value>, &mut EncodedRow) -> Result<()>,
     ) -> Result<EncodedRow> {
         if let Some(cap) =
             self.recipe.hardware.ram.filter(|cap| bytes as u64 > (cap.0 / ROW_GROWTH).max(1 << 20))
@@ -114,9 +130,17 @@ impl<'a> Encoder<'a> {
         }
         let mut outcome = EncodedRow { notes, ..EncodedRow::default() };
         match body {
-            Body::Json(row) => self.record(&file::parse(&row)?, columns, &mut outcome)?,
-            Body::Fields(record) => self.record(&record, columns, &mut outcome)?,
+            Body::Json(row) => record(&file::parse(&row)?, &mut outcome)?,
+            Body::Fields(fields) => record(&fields, &mut outcome)?,
             Body::Bad(error) => return Err(error),
+            Body::Passage(_)
+                if self.recipe.train.objective != Objective::Sft || self.keeps_questions =>
+            {
+                return Err(Error::new(
+                    "the file is plain text, and has no prompts",
+                    "give rows, as in JSON lines",
+                ));
+            }
             Body::Passage(passage) => {
                 let missing = self.missing.filter(|missing| *missing == Missing::Tokenizer);
                 outcome.notes.extend(missing.map(Note::Estimated));
@@ -130,7 +154,8 @@ impl<'a> Encoder<'a> {
         Ok(outcome)
     }
 
-    fn record(
+    /// For supervised training.
+    pub fn supervised(
         &self,
         record: &Map<String, Value>,
         columns: &Columns,
@@ -138,16 +163,43 @@ impl<'a> Encoder<'a> {
     ) -> Result<()> {
         let fields = Fields::new(record, columns);
         outcome.notes.extend(fields.lacking().map(|name| Note::NoField(name.clone())));
+        preference::refuse(&fields)?;
         let row = Row::read(&fields, self.recipe, self.templates, &mut outcome.notes)?;
+        let missing = self.missing.filter(|missing| missing.hinders(&row, &self.recipe.model));
+        if let Row::Text(text) = row {
+            outcome.notes.extend(missing.map(Note::Estimated));
+            return self.pieces(text, missing, outcome);
+        }
+        for example in self.uncut(row, outcome)? {
+            self.fit(example, outcome).map_err(|error| match missing {
+                Some(_) => error.at("by an estimate from its text"),
+                None => error,
+            })?;
+        }
+        // An end may have been cut off, or dropped with its row.
+        outcome.end_of_turn.sort_unstable();
+        outcome.end_of_turn.dedup();
+        let is_kept = |id| outcome.examples.iter().any(|kept| kept.labels.contains(&Some(id)));
+        outcome.end_of_turn.retain(|(id, _)| is_kept(*id));
+        Ok(())
+    }
+
+    /// The examples of a row that is no document.
+    pub fn uncut(&self, row: Row, outcome: &mut EncodedRow) -> Result<Vec<Uncut>> {
         let missing = self.missing.filter(|missing| missing.hinders(&row, &self.recipe.model));
         outcome.notes.extend(missing.map(Note::Estimated));
         outcome.notes.extend(remarks::of_row(&row, self.recipe.data.train_on));
-        let examples = match (row, self.templates) {
+        Ok(match (row, self.templates) {
             (Row::Skipped, _) => {
                 outcome.notes.push(Note::Skipped);
-                return Ok(());
+                Vec::new()
             }
-            (Row::Text(text), _) => return self.pieces(text, missing, outcome),
+            (Row::Text(_), _) => {
+                return Err(Error::new(
+                    "the row is a document, and has no answer",
+                    "give a prompt and a completion, or messages",
+                ));
+            }
             (Row::Chat(chat) | Row::Pair(chat), _) if missing.is_some() => {
                 vec![estimate::chat(&chat).into()]
             }
@@ -164,19 +216,7 @@ impl<'a> Encoder<'a> {
                     "set model.chat_template to \"chatml\" or to a Jinja file, or use the model's instruct version",
                 ));
             }
-        };
-        for example in examples {
-            self.fit(example, outcome).map_err(|error| match missing {
-                Some(_) => error.at("by an estimate from its text"),
-                None => error,
-            })?;
-        }
-        // An end may have been cut off, or dropped with its row.
-        outcome.end_of_turn.sort_unstable();
-        outcome.end_of_turn.dedup();
-        let is_kept = |id| outcome.examples.iter().any(|kept| kept.labels.contains(&Some(id)));
-        outcome.end_of_turn.retain(|(id, _)| is_kept(*id));
-        Ok(())
+        })
     }
 
     fn pieces(
@@ -201,6 +241,13 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
+    pub fn question_reader(&self) -> Result<QuestionReader<'_>> {
+        let tokenizer = self.tokenizer()?;
+        let new = || PromptFormat::new(self.templates, &self.recipe.model, tokenizer);
+        let format = self.prompt_format.get_or_init(new).as_ref().map_err(Error::clone)?;
+        Ok(QuestionReader { tokenizer, format, system: self.recipe.data.system.as_deref() })
+    }
+
     fn tokenizer(&self) -> Result<&Tokenizer> {
         let load = || Tokenizer::for_model(&self.recipe.model, self.folder);
         self.tokenizer.get_or_init(load).as_ref().map_err(Error::clone)
@@ -215,10 +262,10 @@ impl<'a> Encoder<'a> {
                 .collect::<Result<_>>()
                 .map_err(|error| error.at("labels"))?,
         };
-        Ok(Example { input_ids, labels })
+        Ok(Example::new(input_ids, labels))
     }
 
-    fn in_vocabulary(&self, id: i64) -> Result<u32> {
+    pub fn in_vocabulary(&self, id: i64) -> Result<u32> {
         let size = self.limits.vocab_size;
         u32::try_from(id).ok().filter(|&id| (id as usize) < size).ok_or_else(|| {
             Error::new(
@@ -264,7 +311,7 @@ impl<'a> Encoder<'a> {
     }
 
     /// A prompt and its completion with no template: the two as one text, between BOS and EOS.
-    fn joined(&self, chat: &Chat, outcome: &mut EncodedRow) -> Result<Uncut> {
+    pub fn joined(&self, chat: &Chat, outcome: &mut EncodedRow) -> Result<Uncut> {
         let tokenizer = self.tokenizer()?;
         let eos = self.eos(outcome)?;
         let mut text = String::new();
@@ -332,11 +379,15 @@ impl<'a> Encoder<'a> {
             let is_masked = masked.peek().is_some_and(|range| range.start < token.end);
             labels.push(((in_turn || rendered.trains_all) && !is_masked).then_some(id));
         }
-        Ok(Uncut { example: Example { input_ids: encoded.ids, labels }, is_whole: !encoded.is_cut })
+        Ok(Uncut { example: Example::new(encoded.ids, labels), is_whole: !encoded.is_cut })
     }
 
     /// Applies the limit on length, and keeps the example if it still has a loss token.
-    fn fit(&self, Uncut { mut example, is_whole }: Uncut, outcome: &mut EncodedRow) -> Result<()> {
+    pub fn fit(
+        &self,
+        Uncut { mut example, is_whole }: Uncut,
+        outcome: &mut EncodedRow,
+    ) -> Result<()> {
         let length = example.input_ids.len();
         let most = self.most_tokens();
         if is_whole && example.target_tokens() == 0 {

@@ -56,5 +56,5 @@ pub(super) fn chat(chat: &Chat) -> Example {
 fn blank(bytes: usize) -> Example {
     // The shortest text still has a token, and one that ends it.
     let length = bytes.div_ceil(BYTES_PER_TOKEN).max(2);
-    Example { input_ids: vec![0; length], labels: vec![Some(0); length] }
+    Example::new(vec![0; length], vec![Some(0); length])
 }

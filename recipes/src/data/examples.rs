@@ -150,9 +150,12 @@ impl Examples {
 
     /// At most how much memory they take. It does not depend on what the cache held.
     pub fn resident_bytes(&self) -> usize {
-        let ExampleOrigin::Stored(_, entries) = &self.origin else { return 0 };
+        let ExampleOrigin::Stored(store, entries) = &self.origin else { return 0 };
         // A header of three words, and at most two words a token.
-        let stored = 12 * entries.len() + 8 * self.counts.tokens;
+        let has_details =
+            entries.first().is_some_and(|it| store.example(*it).detail.question.is_some());
+        let stored =
+            if has_details { usize::MAX } else { 12 * entries.len() + 8 * self.counts.tokens };
         size_of_val(&entries[..]) + stored.min(store::RESIDENT_BYTES)
     }
 }

@@ -34,6 +34,9 @@ fn usual_names(column: Column) -> &'static [&'static str] {
         Column::Input => &["input"],
         Column::Tools => &["tools", "toolconfig"],
         Column::Text => &["text"],
+        Column::Chosen => &["chosen"],
+        Column::Rejected => &["rejected"],
+        Column::Label => &["label", "kto_tag"],
     }
 }
 
@@ -226,6 +229,13 @@ impl<'a> Fields<'a> {
     pub fn lacking(&self) -> impl Iterator<Item = &'a String> {
         let optional = self.columns.named.iter().filter(|(column, _)| !MAIN.contains(column));
         optional.map(|(_, name)| name).filter(|name| self.find(name).is_none())
+    }
+
+    /// The name that a column has in this record, if it is there.
+    pub fn name_found(&self, column: Column) -> Option<String> {
+        let usual = || usual_names(column).iter().find(|name| self.own(name).is_some());
+        self.peek(column)?;
+        self.columns.named.get(&column).cloned().or_else(|| usual().map(ToString::to_string))
     }
 
     fn name(&self, column: Column) -> String {

@@ -19,6 +19,7 @@ pub(super) fn of_settings(
     folder: &Path,
     templates: Option<&Sources>,
     limits: Limits,
+    keeps_questions: bool,
 ) -> Xxh3 {
     // In full, so that a new key of the recipe cannot be forgotten here.
     let DataSection {
@@ -52,7 +53,8 @@ pub(super) fn of_settings(
     // Any other build may tokenise in another way.
     let build = (env!("CARGO_PKG_VERSION"), std::env::current_exe().ok().and_then(|p| stamp(&p)));
     let files = tokenizer::INPUTS.map(|name| content(&folder.join(name)).ok());
-    let data = (columns, system, max_length, too_long, train_on, limits);
+    let objective = (recipe.train.objective, keeps_questions, &recipe.rewards);
+    let data = (columns, system, max_length, too_long, train_on, limits, objective);
     let mut hash = Xxh3::new();
     hash.update(
         format!("{:?}", (build, files, texts, template_args, date, eos_token, data)).as_bytes(),

@@ -23,7 +23,12 @@ use crate::{
 impl Loader {
     /// With the user's caches.
     pub fn from_env() -> Self {
-        Self { cache: TokenCache::from_env(), hub: Hub::from_env(), reads_past_bad_rows: false }
+        Self {
+            cache: TokenCache::from_env(),
+            hub: Hub::from_env(),
+            reads_past_bad_rows: false,
+            keeps_questions: false,
+        }
     }
 
     /// Reads and tokenises the recipe's data, unless the cache has it. The tokenizer in
@@ -72,8 +77,21 @@ impl Loader {
         let templates = Sources::find(&recipe.model, folder)?;
         templates.iter().try_for_each(|templates| templates.check_args(&recipe.model))?;
         let mut reader = Reader {
-            encoder: Encoder::new(recipe, folder, templates.as_ref(), limits, if_missing),
-            settings: key::of_settings(recipe, folder, templates.as_ref(), limits),
+            encoder: Encoder::new(
+                recipe,
+                folder,
+                templates.as_ref(),
+                limits,
+                if_missing,
+                self.keeps_questions,
+            ),
+            settings: key::of_settings(
+                recipe,
+                folder,
+                templates.as_ref(),
+                limits,
+                self.keeps_questions,
+            ),
             data,
             loader: self,
             progress,

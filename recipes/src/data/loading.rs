@@ -12,6 +12,8 @@ pub struct Loader {
     pub hub: Hub,
     /// Whether its error tells of all bad rows, and not just of the first.
     pub reads_past_bad_rows: bool,
+    /// Whether each row's first example also has its [`Question`](super::Question).
+    pub keeps_questions: bool,
 }
 
 /// How far a [`Loader`] is.

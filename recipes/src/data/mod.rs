@@ -8,6 +8,9 @@
 //! documents, `examples` holds out a share, and `random` makes examples with no file. For planning,
 //! `outline` sums a run up by its lengths, and `estimate` stands in for a tokenizer that is not
 //! there. `preview` turns examples back into text.
+//!
+//! `objectives` encodes rows for DPO, KTO and GRPO, `questions` reads a row as something to answer, and
+//! `scoring` has the built-in rewards.
 
 mod cache;
 mod encode;
@@ -23,14 +26,17 @@ mod loader;
 mod loading;
 mod note;
 mod notes;
+mod objectives;
 mod order;
 mod outline;
 mod pieces;
 mod preview;
+mod questions;
 mod random;
 mod read;
 mod remarks;
 mod row;
+mod scoring;
 mod sources;
 mod spool;
 mod store;
@@ -43,8 +49,10 @@ use self::examples::Examples;
 use self::order::Order;
 pub use self::outline::Outline;
 pub use self::preview::Preview;
+pub(crate) use self::questions::{QuestionReader, columns_in, read_rows};
+pub use self::scoring::RuleScorer;
 use crate::{DataSection, SavedFile, Warning};
-pub use example::{Counts, Example, Limits};
+pub use example::{Counts, Detail, Example, Limits, Question};
 pub use loading::{Loader, Loading};
 
 /// A run's examples, and the order in which its steps take them. Each is read when it is asked for.
@@ -133,6 +141,11 @@ impl Dataset {
     /// The number of steps in one pass over the examples.
     pub fn steps_per_epoch(&self) -> u64 {
         self.order.steps_per_epoch()
+    }
+
+    /// The indices of [`Dataset::batch`]'s examples.
+    pub fn batch_indices(&self, step: u64) -> Vec<usize> {
+        self.order.batch(step).collect()
     }
 
     /// The examples of `step`, counted from 1. An epoch's last step takes what is left.

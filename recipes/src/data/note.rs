@@ -8,6 +8,7 @@ pub(super) enum Note {
     TargetsCutOff,
     TooLong,
     Skipped,
+    SameAnswers,
     NoTarget,
     Truncated,
     Split,

@@ -37,6 +37,10 @@ impl Note {
                 "dropped, as marked not to be trained on".into(),
                 "to train on them, list that field under ignore in data.columns",
             ),
+            Self::SameAnswers => (
+                "dropped, as its two answers are the same".into(),
+                "a pair teaches only where its answers differ; if they do so late, raise data.max_length",
+            ),
             Self::NoTarget => (
                 "dropped, with no loss token to train on".into(),
                 "a row needs an assistant turn, some text, or a label after its first token",
@@ -186,6 +190,7 @@ impl Tally {
             dropped_too_long: count(Note::TooLong),
             dropped_no_target: count(Note::NoTarget)
                 + count(Note::Skipped)
+                + count(Note::SameAnswers)
                 + count(Note::TargetsCutOff),
             ..Counts::default()
         };

@@ -24,7 +24,7 @@ impl Cutter {
             let length = if rest.len() == most + 1 && most > 2 { most - 1 } else { most };
             let (piece, after) = rest.split_at(length.min(rest.len()));
             let labels = piece.iter().copied().map(Some).collect();
-            pieces.push(Example { input_ids: piece.to_vec(), labels });
+            pieces.push(Example::new(piece.to_vec(), labels));
             rest = after;
         }
         self.rest = if is_last { Vec::new() } else { rest.to_vec() };

@@ -53,6 +53,7 @@ impl Random {
     pub fn example(&self, row: usize) -> Example {
         let token = |at| (order::draw(&[self.seed, row as u64, at]) % self.vocabulary) as u32;
         let input_ids = Vec::from_iter((0..self.length as u64).map(token));
-        Example { labels: input_ids.iter().copied().map(Some).collect(), input_ids }
+        let labels = input_ids.iter().copied().map(Some).collect();
+        Example::new(input_ids, labels)
     }
 }

@@ -13,7 +13,7 @@ use super::sources::{Listed, Role};
 use super::spool::Spool;
 use super::store::Store;
 use super::stream::{Item, RecordStream};
-use super::{Loader, Loading, key};
+use super::{Loader, Loading, key, objectives};
 use crate::chat::STACK_BYTES;
 use crate::{DataSection, Error, Result, Source, Warning};
 
@@ -164,7 +164,11 @@ fn encode(
                 true => RowFault::Row(error),
                 false => RowFault::Fatal(error),
             };
-        let encode = |body: Body| encoder.encode(body, bytes, columns, notes).map_err(of_row);
+        let encode = |body: Body| {
+            let record =
+                |record: &_, outcome: &mut _| objectives::encode(encoder, record, columns, outcome);
+            encoder.encode(body, bytes, notes, record).map_err(of_row)
+        };
         let result = body.map_err(RowFault::Fatal).and_then(encode);
         if matches!(result, Err(RowFault::Fatal(_))) {
             first_fatal.fetch_min(index, Relaxed);

@@ -1,18 +1,21 @@
 //! Examples as one run of little-endian words, in memory or in a mapped file.
 //!
-//! An example is three words (its length, its number of loss tokens, and flags) and then its tokens,
-//! each with its top bit set if it is its own label. Labels that are other tokens follow in full.
+//! An example is three words (its length, its number of loss tokens, and flags with the words of its
+//! detail) and then its tokens,
+//! each with its top bit set if it is its own label. Labels that are other tokens follow in full,
+//! and then any detail, as JSON.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::Mmap;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::{Counts, Example};
+use super::{Counts, Detail, Example};
 
 const HEADER_WORDS: usize = 3;
 const STARTS_ROW: u32 = 1;
 const OWN_LABELS: u32 = 2;
+const FLAG_BITS: u32 = 2;
 const LABELLED: u32 = 1 << 31;
 const NO_LABEL: u32 = u32::MAX;
 
@@ -26,6 +29,9 @@ pub(super) fn append(out: &mut Vec<u8>, example: &Example, starts_row: bool) {
     let pairs = || example.input_ids.iter().zip(&example.labels);
     let own = pairs().any(|(&id, label)| id >= LABELLED || label.is_some_and(|label| label != id));
     let flags = if own { OWN_LABELS } else { 0 } | if starts_row { STARTS_ROW } else { 0 };
+    let mut detail = detail_bytes(&example.detail);
+    detail.resize(detail.len().next_multiple_of(4), b' ');
+    let flags = flags | ((detail.len() / 4) as u32) << FLAG_BITS;
     let mut put = |word: u32| out.extend(word.to_le_bytes());
     [example.input_ids.len() as u32, example.target_tokens() as u32, flags]
         .into_iter()
@@ -34,14 +40,26 @@ pub(super) fn append(out: &mut Vec<u8>, example: &Example, starts_row: bool) {
     if own {
         example.labels.iter().for_each(|label| put(label.unwrap_or(NO_LABEL)));
     }
+    out.extend(detail);
+}
+
+fn detail_bytes(detail: &Detail) -> Vec<u8> {
+    if *detail == Detail::default() {
+        return Vec::new();
+    }
+    serde_json::to_vec(detail).expect("its keys are strings")
 }
 
 /// Adds an example to a [`Dataset::digest`](super::Dataset::digest).
-pub(super) fn add_to_digest(digest: &mut Xxh3, Example { input_ids, labels }: &Example) {
+pub(super) fn add_to_digest(digest: &mut Xxh3, example: &Example) {
+    let Example { input_ids, labels, detail } = example;
     let mut bytes = Vec::with_capacity(4 + 8 * input_ids.len());
     bytes.extend((input_ids.len() as u32).to_le_bytes());
     input_ids.iter().for_each(|id| bytes.extend(id.to_le_bytes()));
     labels.iter().for_each(|label| bytes.extend(label.unwrap_or(NO_LABEL).to_le_bytes()));
+    // A question that is only kept beside an example has no part in training.
+    let question = detail.question.clone().filter(|_| example.target_tokens() == 0);
+    bytes.extend(detail_bytes(&Detail { question, ..*detail }));
     digest.update(&bytes);
 }
 
@@ -113,7 +131,7 @@ impl Store {
             let [length, targets, flags] = self.header(*offset);
             let entry = IndexEntry { offset: *offset, length, targets };
             let lists = if flags & OWN_LABELS == 0 { 1 } else { 2 };
-            *offset += 4 * (HEADER_WORDS + lists * length as usize);
+            *offset += 4 * (HEADER_WORDS + lists * length as usize + (flags >> FLAG_BITS) as usize);
             Some((entry, flags & STARTS_ROW != 0))
         })
     }
@@ -129,7 +147,13 @@ impl Store {
             let labels = self.words(start + 4 * length, length);
             words.zip(labels.map(|word| (word != NO_LABEL).then_some(word))).unzip()
         };
-        Example { input_ids, labels }
+        let lists = if flags & OWN_LABELS == 0 { 1 } else { 2 };
+        let detail = match 4 * (flags >> FLAG_BITS) as usize {
+            0 => Detail::default(),
+            bytes => serde_json::from_slice(self.bytes(start + 4 * lists * length, bytes))
+                .expect("it was written so"),
+        };
+        Example { input_ids, labels, detail }
     }
 }
 

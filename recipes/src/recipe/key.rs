@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use toml::{Table, Value};
 
-use super::values::{Length, Method};
+use super::values::{Length, Method, Objective};
 use crate::Result;
 use crate::toml_file::Setting;
 
@@ -66,6 +66,7 @@ impl Rival {
 /// What keys of other sections depend on.
 pub(super) struct JobKind {
     pub method: Method,
+    pub objective: Objective,
     pub length: Length,
     pub has_held_out_rows: bool,
 }

@@ -23,7 +23,8 @@ impl Recipe {
 
     /// The recipe with every default filled in. It loads back to the same job from any folder.
     pub fn to_toml(&self) -> String {
-        let sections = sections::write(self).map(|(name, table)| {
+        let rewards = self.rewards.iter().map(|reward| ("[rewards]", reward.to_toml()));
+        let sections = sections::write(self).chain(rewards).map(|(name, table)| {
             let lines = table.iter().map(|(key, value)| format!("{key} = {value}\n"));
             format!("[{name}]\n{}", lines.collect::<String>())
         });

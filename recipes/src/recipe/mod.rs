@@ -5,6 +5,7 @@
 mod key;
 mod load;
 mod resume;
+mod rewards;
 mod sections;
 mod settings;
 mod sources;
@@ -13,8 +14,10 @@ mod values;
 
 pub use load::engine_sections;
 pub use resume::UNDO_THE_CHANGE;
+pub use rewards::{Reward, RewardCommand, RewardRule, RewardSource};
 pub use sections::{
-    DataSection, HardwareSection, LoraSection, ModelSection, OutputSection, Recipe, TrainSection,
+    DataSection, DpoSection, GrpoSection, HardwareSection, KtoSection, LoraSection, ModelSection,
+    OutputSection, Recipe, TrainSection,
 };
 pub use sources::{Columns, DataSource, Eval, Origin, Source};
 pub use values::*;

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use toml::{Table, Value};
 
+use super::rewards::Reward;
 use super::sections::{self, KnownKey, Recipe};
 use super::values::Precision::{Auto, Bf16, F32};
-use super::values::{ModelPath, Overlap};
+use super::values::{ModelPath, Objective, Overlap};
 use crate::error::excerpt;
 use crate::{Error, Result};
 
@@ -95,5 +96,9 @@ fn changes(earlier: &Recipe, now: &Recipe) -> Vec<String> {
         (was != is)
             .then(|| format!("{} was {} and is now {}", key.full(), in_words(was), in_words(is)))
     };
-    KnownKey::all().filter(|key| !is_free(key)).filter_map(change).collect()
+    let [was, is] =
+        [earlier, now].map(|it| Vec::from_iter(it.rewards.iter().map(Reward::lasting_keys)));
+    let has_other_rewards = now.train.objective == Objective::Grpo && was != is;
+    let of_rewards = has_other_rewards.then(|| "the [[rewards]] are others".into());
+    KnownKey::all().filter(|key| !is_free(key)).filter_map(change).chain(of_rewards).collect()
 }

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use toml::Value;
 
+use super::rewards;
 use super::sections::{self, ByKey, KnownKey};
 use super::unknown;
 use crate::error::excerpt;
@@ -62,6 +63,12 @@ impl RawSettings {
             if !setting.value.is_table() {
                 add(setting);
                 continue;
+            }
+            if name == rewards::KEY {
+                let help = "start each reward with [[rewards]], in double brackets";
+                return Err(
+                    Error::new("[rewards] is not a list of sections", help).at(setting.place)
+                );
             }
             if !sections::names().contains(&name.as_str()) {
                 let near = sections::names().into_iter().find(|ours| name.starts_with(ours));

@@ -1,5 +1,6 @@
 //! What to say about a key that does not exist.
 
+use super::rewards;
 use super::sections::{self, KnownKey};
 use crate::error::excerpt;
 use crate::toml_file::typos;
@@ -24,7 +25,7 @@ const NEEDLESS: &[(&[&str], &str)] = &[
 
 /// Refuses a key that does not exist.
 pub(super) fn check(key: &str) -> Result<()> {
-    if KnownKey::find(key).is_some() {
+    if key == rewards::KEY || KnownKey::find(key).is_some() {
         return Ok(());
     }
     Err(Error::new(format!("unknown key {}", excerpt(key)), advice(key)))
@@ -102,8 +103,21 @@ mod tests {
         let least = [("model.path", "owner/name"), ("data.train", "random")];
         let least = least.map(|(key, value)| (key.to_string(), Value::from(value)));
         let defaults = found.into_iter().filter_map(|(key, default)| Some((key, default?)));
-        let stated = Vec::from_iter(least.iter().cloned().chain(defaults));
-        assert!(stated.len() > 25);
-        assert_eq!(Recipe::of(&stated).unwrap().to_toml(), Recipe::of(&least).unwrap().to_toml());
+        let mut defaults = Vec::from_iter(defaults);
+        let assert_same = |least: &[(String, Value)], stated: &[(String, Value)]| {
+            let [found, expected] = [stated, &[]].map(|more| Recipe::of(&[least, more].concat()));
+            assert_eq!(found.unwrap().to_toml(), expected.unwrap().to_toml());
+        };
+        for objective in ["dpo", "kto", "grpo"] {
+            let own = Vec::from_iter(defaults.extract_if(.., |it| it.0.starts_with(objective)));
+            let more = [("data.train", "rows.jsonl"), ("train.objective", objective)];
+            assert!(own.len() > 1);
+            assert_same(
+                &[&least[..], &more.map(|(key, is)| (key.into(), is.into()))].concat(),
+                &own,
+            );
+        }
+        assert!(defaults.len() > 25);
+        assert_same(&least, &defaults);
     }
 }

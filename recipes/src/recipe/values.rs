@@ -71,6 +71,41 @@ choices! {
         Tools = "tools",
         /// A document.
         Text = "text",
+        /// The better answer of a pair.
+        Chosen = "chosen",
+        /// The worse one.
+        Rejected = "rejected",
+        /// Whether an answer is a good one.
+        Label = "label",
+    }
+    /// `train.objective`.
+    Objective {
+        /// Supervised fine-tuning.
+        Sft = "sft",
+        /// Direct preference optimisation, on pairs of answers.
+        Dpo = "dpo",
+        /// Kahneman-Tversky optimisation, on answers that are each good or bad.
+        Kto = "kto",
+        /// Group relative policy optimisation, on the rewards of the model's own answers.
+        Grpo = "grpo",
+    }
+    /// `dpo.loss`.
+    DpoLoss {
+        /// The logistic loss of the DPO paper.
+        Sigmoid = "sigmoid",
+        /// IPO's squared loss, of the mean over each answer's tokens.
+        Ipo = "ipo",
+        /// SLiC's hinge.
+        Hinge = "hinge",
+    }
+    /// The `kind` of a built-in reward.
+    RewardKind {
+        /// The answer's last number is the expected one.
+        Number = "number",
+        /// The answer is the expected text.
+        ExactMatch = "exact_match",
+        /// The answer matches a pattern.
+        Regex = "regex",
     }
     /// `data.too_long`.
     TooLong {

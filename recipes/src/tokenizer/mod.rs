@@ -124,6 +124,12 @@ impl Tokenizer {
         Ok(Self { eos: Some(eos), ..tokenizer })
     }
 
+    /// The tokens of a text with no template, after any BOS that the tokenizer uses.
+    pub fn starting_ids(&self, text: &str) -> Result<Vec<u32>> {
+        let ids = self.ids(text, true)?;
+        Ok(if ids.starts_with(&self.prefix) { ids } else { [&self.prefix[..], &ids].concat() })
+    }
+
     /// The id of the token that `model.eos_token` spells.
     pub fn id_of_eos(&self, spelling: &str) -> Result<u32> {
         self.inner.token_to_id(spelling).ok_or_else(|| {

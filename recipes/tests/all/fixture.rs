@@ -103,7 +103,12 @@ impl Job {
         let cache = TokenCache { folder: Some(self.path("cache")), ..TokenCache::from_env() };
         let home = self.path("home").display().to_string();
         let hub = Hub::from_variables(|name| (name == "HOME").then(|| home.clone()));
-        Loader { cache, hub: Hub { offline: true, ..hub }, reads_past_bad_rows: false }
+        Loader {
+            cache,
+            hub: Hub { offline: true, ..hub },
+            reads_past_bad_rows: false,
+            keeps_questions: false,
+        }
     }
 
     pub fn load_by(&self, loader: &Loader, overrides: &[&str]) -> Result<Dataset> {

@@ -14,6 +14,7 @@ mod machine;
 mod marks;
 mod mock_hub;
 mod outline;
+mod preferences;
 mod properties;
 mod reasoning;
 mod recipe;

@@ -86,13 +86,14 @@ fn reloaded(recipe: &Recipe) -> Recipe {
 #[test]
 fn two_keys_are_enough() {
     let job = Job::bare();
-    let Recipe { model, data, lora, train, hardware, output } = job.recipe(&[]).unwrap();
+    let Recipe { model, data, lora, train, hardware, output, .. } = job.recipe(&[]).unwrap();
     assert_eq!(model.path, ModelPath::Folder(job.path("model")));
     assert_eq!(data.train, DataSource::Sources(one_source(job.path("rows.jsonl"))));
     assert_eq!((data.max_length, data.too_long, data.shuffle), (None, TooLong::Truncate, true));
     assert_eq!((lora.rank(), lora.alpha(), lora.targets()), (16, 32.0, Targets::AllLinear));
     assert_eq!((lora.rank, lora.alpha, lora.targets), (None, None, None));
     let defaults = TrainSection {
+        objective: rpipe_recipes::Objective::Sft,
         method: Method::Lora,
         length: Length::Epochs(1.0),
         batch_size: 16,

@@ -16,8 +16,8 @@ fn token_rows_need_no_tokenizer() {
     ];
     let dataset = Job::bare().dataset(&rows, &[]).unwrap();
     let kept = [
-        Example { input_ids: vec![5, 6, 7], labels: vec![None, None, Some(9)] },
-        Example { input_ids: vec![5, 6], labels: vec![Some(5), Some(6)] },
+        Example::new(vec![5, 6, 7], vec![None, None, Some(9)]),
+        Example::new(vec![5, 6], vec![Some(5), Some(6)]),
     ];
     assert_eq!(all(&dataset), kept);
     let counts = dataset.counts();

@@ -1,13 +1,15 @@
 //! Dispatch: each turn of each round goes to the worker that the partition names.
 
+mod decode;
 mod stages;
 mod sums;
 mod weights;
 
 use std::ops::Range;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
+pub use self::decode::DecodingRound;
 use crate::hazards::Hazards;
 use crate::window::Window;
 use crate::{
@@ -47,6 +49,8 @@ pub struct Dispatcher {
     windows: HashMap<Buffer, Window>,
     /// For each worker, the units that have been sent to its cache.
     cached: Vec<Vec<bool>>,
+    /// The turns whose weights decoding has left in a worker's sliding buffer.
+    left: HashSet<(Buffer, usize)>,
     /// What the next embeddings wait for, beside their buffers.
     embed_after: Option<TaskId>,
 }
@@ -88,6 +92,7 @@ impl Dispatcher {
             rounds: 0,
             taken: HashMap::default(),
             windows: HashMap::default(),
+            left: HashSet::default(),
             embed_after: None,
         }
     }
@@ -119,17 +124,11 @@ impl Dispatcher {
     pub fn passes_for(&mut self, purpose: Purpose, micro_batches: &[Payload]) -> TaskGraph {
         self.purpose = purpose;
         self.micro_batches = micro_batches.len();
-        let chunks = self.layout.table_chunks();
-        let table = Vec::from_iter(chunks.map(|(kind, chunk)| self.weights(kind, chunk)));
+        self.left.clear();
+        let table = self.table();
         let rounds = self.seat(micro_batches);
         for abreast in rounds.chunks(self.layout.partition.abreast()) {
-            for &seated in abreast.iter().flat_map(|round| &round.seated) {
-                let batch = self.batch(seated);
-                let output = self.handover(seated, 0);
-                let micro = seated.micro;
-                let table = table.clone();
-                self.push(Lane::Feed, Action::Embed { micro, table, batch, output });
-            }
+            abreast.iter().for_each(|round| self.embed(round, &table));
             for turn in 0..self.layout.partition.turns() {
                 abreast.iter().for_each(|round| self.take_turn(round, turn));
                 if turn + 1 == self.layout.partition.forward.len() {
@@ -143,6 +142,20 @@ impl Dispatcher {
             }
         }
         self.plan()
+    }
+
+    /// Every chunk that embeddings are looked up in.
+    fn table(&self) -> Vec<Span> {
+        self.layout.table_chunks().map(|(kind, chunk)| self.weights(kind, chunk)).collect()
+    }
+
+    fn embed(&mut self, round: &Round, table: &[Span]) {
+        for &seated in &round.seated {
+            let batch = self.batch(seated);
+            let output = self.handover(seated, 0);
+            let table = table.to_vec();
+            self.push(Lane::Feed, Action::Embed { micro: seated.micro, table, batch, output });
+        }
     }
 
     /// The forward pass needs the disk most, so the next round's rows of a `table` on disk are read
@@ -211,6 +224,9 @@ impl Dispatcher {
         let copy = if self.purpose == Purpose::Training { self.copy() } else { self.newest() };
         self.layout.location(match kind {
             WeightKind::Frozen => HostSlot::Frozen { chunk },
+            WeightKind::Trained if self.purpose == Purpose::Reference => {
+                HostSlot::Reference { chunk }
+            }
             WeightKind::Trained => HostSlot::Trained { chunk, copy },
         })
     }

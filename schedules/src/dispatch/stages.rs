@@ -17,7 +17,7 @@ impl Dispatcher {
         let slices = self.layout.partition.slices;
         let (first, stride) =
             if let StageRole::Fused(slice) = role { (slice, slices) } else { (0, 1) };
-        let is_evaluation = self.purpose == Purpose::Evaluation;
+        let is_evaluation = self.purpose != Purpose::Training;
         if is_evaluation && role == StageRole::Backward {
             return;
         }
@@ -132,7 +132,7 @@ impl Dispatcher {
     }
 
     /// Takes a micro-batch through some of a turn's `units`.
-    fn pass(
+    pub(super) fn pass(
         &mut self,
         turn: &mut Turn,
         units: Range<usize>,
@@ -157,16 +157,23 @@ impl Dispatcher {
         let all_attention_outputs = attention_outputs_of(layout.keeps_attention.clone());
         let before =
             seated.micro % layout.round_size * (all_attention_outputs + saved_by(&layout.held));
-        let attention_outputs = held.part(
+        let is_decoding = matches!(work, Work::Decode { .. });
+        let attention_outputs = held.part(if is_decoding {
+            0..0
+        } else {
             before + attention_outputs_of(0..units.start)
-                ..before + attention_outputs_of(0..units.end),
-        );
-        let saved = if layout.held.contains(&units.start) {
+                ..before + attention_outputs_of(0..units.end)
+        });
+        let most_saved = costs.iter().map(|unit| unit.saved).max().unwrap_or(0);
+        let saved = if is_decoding {
+            // The workspace has no room for what a held unit saves.
+            if most_saved <= held.bytes.len() { &held } else { &workspace }.part(0..most_saved)
+        } else if layout.held.contains(&units.start) {
             let start =
                 before + all_attention_outputs + saved_by(&(layout.held.start..units.start));
             held.part(start..start + saved_by(&units))
         } else if matches!(work, Work::Forward { .. }) {
-            workspace.part(0..costs.iter().map(|unit| unit.saved).max().unwrap_or(0))
+            workspace.part(0..most_saved)
         } else {
             workspace.part(0..saved_by(&units))
         };
@@ -251,7 +258,12 @@ impl Dispatcher {
         Span { buffer: Buffer::Device(worker, kind(slot)), bytes: 0..bytes }
     }
 
-    fn upload(&mut self, worker: usize, from: Span, kind: fn(usize) -> DeviceBuffer) -> Span {
+    pub(super) fn upload(
+        &mut self,
+        worker: usize,
+        from: Span,
+        kind: fn(usize) -> DeviceBuffer,
+    ) -> Span {
         let to = self.slot(worker, kind, from.bytes.len());
         let lane = Lane::Worker(worker, StreamKind::ActivationsUp);
         self.push(lane, Action::Copy { from, to: to.clone() });
@@ -259,7 +271,7 @@ impl Dispatcher {
     }
 
     /// Gives the whole slot, as a pass may need all of it, however little crosses the border.
-    fn upload_activation(
+    pub(super) fn upload_activation(
         &mut self,
         worker: usize,
         seated: Seated,
@@ -270,7 +282,7 @@ impl Dispatcher {
     }
 
     /// Copies as much of the front of `from` as `to` takes.
-    fn download(&mut self, worker: usize, from: &Span, to: Span) {
+    pub(super) fn download(&mut self, worker: usize, from: &Span, to: Span) {
         let lane = Lane::Worker(worker, StreamKind::ActivationsDown);
         self.push(lane, Action::Copy { from: from.clone().front(to.bytes.len()), to });
     }

@@ -5,7 +5,9 @@ use std::ops::Range;
 use super::{Dispatcher, Round};
 use crate::partition::StageRole;
 use crate::window::Window;
-use crate::{Action, DeviceBuffer, Lane, Layout, Owner, Ring, Route, Span, StreamKind, WeightKind};
+use crate::{
+    Action, DeviceBuffer, Lane, Layout, Owner, Purpose, Ring, Route, Span, StreamKind, WeightKind,
+};
 
 /// A stage on its worker, with its weights on the way.
 pub(super) struct Turn {
@@ -28,6 +30,15 @@ pub(super) struct WeightSpans {
     pub trained: Span,
 }
 
+/// How a turn's weights are sent.
+#[derive(Clone, Copy, PartialEq)]
+enum Sending {
+    Forwards,
+    Backwards,
+    /// They are there from the last step of decoding.
+    Needless,
+}
+
 impl Layout {
     /// The bytes of `units` in one of the buffers that stages slide through.
     fn sliding(&self, worker: usize, buffer: DeviceBuffer, units: &Range<usize>) -> usize {
@@ -46,12 +57,12 @@ impl Dispatcher {
         let number = (round.number, turn);
         let worker = partition.worker(round.number, turn);
         let units = partition.turn(turn).0.clone();
-        let (frozen, frozen_backwards) = self.slide(number, DeviceBuffer::Window);
-        let (trained, backwards) = self.slide(number, DeviceBuffer::Trained);
+        let (frozen, frozen_order) = self.place(number, DeviceBuffer::Window);
+        let (trained, trained_order) = self.place(number, DeviceBuffer::Trained);
         let turn = Turn { worker, reached: units.start, units, number, frozen, trained };
         // Frozen weights go first: unlike trained ones, they never wait for the optimizer.
-        self.send(&turn, WeightKind::Frozen, frozen_backwards);
-        self.send(&turn, WeightKind::Trained, backwards);
+        self.send(&turn, WeightKind::Frozen, frozen_order);
+        self.send(&turn, WeightKind::Trained, trained_order);
         turn
     }
 
@@ -82,7 +93,10 @@ impl Dispatcher {
         all.part(start..start + self.layout.sliding(turn.worker, buffer, some))
     }
 
-    fn send(&mut self, turn: &Turn, kind: WeightKind, backwards: bool) {
+    fn send(&mut self, turn: &Turn, kind: WeightKind, order: Sending) {
+        if order == Sending::Needless {
+            return;
+        }
         let worker = turn.worker;
         let mut copies = Vec::new();
         for unit in turn.units.clone() {
@@ -100,13 +114,33 @@ impl Dispatcher {
                 (self.weights(kind, chunk), to)
             }));
         }
-        if backwards {
+        if order == Sending::Backwards {
             copies.reverse();
         }
         for (location, to) in copies {
             let from = self.load(&location, Ring::Weights(worker), Route::Weights(worker));
             self.push(Lane::Worker(worker, StreamKind::WeightsUp), Action::Copy { from, to });
         }
+    }
+
+    /// Where a turn's weights go. While decoding, they stay there if the buffer holds all of the worker's turns.
+    fn place(&mut self, (round, turn): (usize, usize), buffer: DeviceBuffer) -> (Span, Sending) {
+        if self.purpose == Purpose::Decoding {
+            let layout @ Layout { partition, .. } = &self.layout;
+            let worker = partition.worker(round, turn);
+            let before = |end: usize| -> usize {
+                let own = (0..end).filter(|&turn| partition.worker(round, turn) == worker);
+                own.map(|turn| layout.sliding(worker, buffer, partition.turn(turn).0)).sum()
+            };
+            let all = layout.device(worker, buffer);
+            if before(partition.forward.len() + 1) <= all.bytes.len() {
+                let is_new = self.left.insert((all.buffer, turn));
+                let order = if is_new { Sending::Forwards } else { Sending::Needless };
+                return (all.part(before(turn)..before(turn + 1)), order);
+            }
+        }
+        let (place, backwards) = self.slide((round, turn), buffer);
+        (place, if backwards { Sending::Backwards } else { Sending::Forwards })
     }
 
     /// The place in `buffer` of a round's turn: see [`Window::place`].

@@ -183,6 +183,7 @@ impl LayerTimes {
         // So much state that no number of activations counts against a layout.
         let block = Block { weights: 1, packed: 1, sum: 1, sent: 1, state: 1 << 30, stored: None };
         Costs {
+            decoding: Default::default(),
             units,
             borders: Borders::default(),
             tables: HostTables { frozen: 1, ..HostTables::default() },

@@ -61,6 +61,7 @@ enum Value {
         unit: usize,
     },
     Losses(Micro),
+    Logits(Micro),
     Zeros(Chunk),
     /// Of these micro-batches. A tied table's lacks the embedding's share of the last `pending`.
     Gradient {
@@ -105,7 +106,9 @@ impl Validator {
             let (Buffer::Host(name) | Buffer::Disk(name)) = buffer else { return None };
             let value = match name {
                 HostSlot::Frozen { chunk } => Value::Frozen(chunk),
-                HostSlot::Trained { chunk, .. } => Value::Trained { chunk, updates: 0 },
+                HostSlot::Trained { chunk, .. } | HostSlot::Reference { chunk } => {
+                    Value::Trained { chunk, updates: 0 }
+                }
                 HostSlot::State { chunk } => Value::State { chunk, updates: 0 },
                 _ => return None,
             };
@@ -236,9 +239,11 @@ impl Validator {
 
     /// The version of a chunk that this step must read.
     fn weights(&self, kind: WeightKind, chunk: Chunk) -> Value {
-        let lag =
-            if self.purpose == Purpose::Training { self.layout.update.copies() - 1 } else { 0 };
-        let updates = self.step.saturating_sub(lag as u64);
+        let updates = match self.purpose {
+            Purpose::Training => self.step.saturating_sub(self.layout.update.copies() as u64 - 1),
+            Purpose::Evaluation | Purpose::Decoding => self.step,
+            Purpose::Reference => 0,
+        };
         match kind {
             WeightKind::Frozen => Value::Frozen(chunk),
             WeightKind::Trained => Value::Trained { chunk, updates },
@@ -247,8 +252,11 @@ impl Validator {
 
     /// Checks that the plan leaves every result at its location.
     fn complete(&mut self, plan: &TaskGraph) -> Check {
+        if self.purpose == Purpose::Decoding {
+            return Ok(());
+        }
         ensure(self.tallied == (self.step + 1, 0), "a micro-batch's losses are never tallied")?;
-        if self.purpose == Purpose::Evaluation {
+        if self.purpose != Purpose::Training {
             self.tallied = (self.step, 0);
             return Ok(());
         }

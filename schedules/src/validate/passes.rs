@@ -1,7 +1,7 @@
 //! What a pass must find, and what it leaves.
 
 use super::{Check, Micro, Validator, Value, ensure};
-use crate::{Buffer, Pass, Span, WeightKind, Work};
+use crate::{Buffer, Logits, Pass, Span, WeightKind, Work};
 
 impl Validator {
     pub(super) fn pass(&mut self, pass: &Pass) -> Check {
@@ -9,18 +9,20 @@ impl Validator {
         let units = &pass.units;
         self.operands(of, pass)?;
         let first = Value::Input { of, unit: units.start };
-        let is_last = self.layout.costs.ends_with_head(units);
-        let has_losses = matches!(pass.work, Work::Fused { .. } | Work::Score { .. });
-        ensure(is_last == has_losses, "only the last stage is fused")?;
         self.unpack(pass)?;
         self.write(&pass.scratch, None);
+        let is_last = self.layout.costs.ends_with_head(units);
+        let is_decoding = matches!(pass.work, Work::Decode { .. });
+        let has_losses = matches!(pass.work, Work::Fused { .. } | Work::Score { .. });
+        ensure(is_decoding || is_last == has_losses, "only the last stage is fused")?;
+        let keeps_attention =
+            if is_decoding { 0..0 } else { self.layout.keeps_attention_of(units) };
         let attention_output = |unit: usize| {
             (self.layout.costs.units[unit].attention_output, Value::AttentionOutput { of, unit })
         };
-        for (span, attention_output) in places(
-            &pass.attention_outputs,
-            self.layout.keeps_attention_of(units).map(attention_output),
-        )? {
+        for (span, attention_output) in
+            places(&pass.attention_outputs, keeps_attention.map(attention_output))?
+        {
             match pass.work {
                 Work::Forward { .. } => self.write(&span, Some(attention_output)),
                 _ => self.expect(&span, attention_output)?,
@@ -38,10 +40,19 @@ impl Validator {
                 if matches!(pass.work, Work::Hold { .. }) {
                     return self.save(of, pass);
                 }
-                let costs = &self.layout.costs.units[units.clone()];
-                let roomy = costs.iter().all(|unit| unit.saved <= pass.saved.bytes.len());
-                self.write(&pass.saved, None);
-                ensure(roomy, "there is too little room for what a unit saves")
+                self.save_over(pass)
+            }
+            Work::Decode { input, logits, .. } => {
+                self.expect(&self.crossing(input, units.start), first)?;
+                self.write(input, None);
+                let output = Value::Input { of, unit: units.end };
+                self.write(&self.crossing(input, units.end), Some(output));
+                if let Some(Logits { all, wanted }) = logits {
+                    ensure(is_last, "only the last stage has logits")?;
+                    self.write(all, None);
+                    self.write(&all.part(0..*wanted), Some(Value::Logits(of)));
+                }
+                self.save_over(pass)
             }
             Work::Recompute { input } => {
                 self.expect(&self.crossing(input, units.start), first)?;
@@ -124,6 +135,14 @@ impl Validator {
     fn saved(&self, of: Micro, pass: &Pass) -> Result<Vec<(Span, Value)>, String> {
         let saved = |unit: usize| (self.layout.costs.units[unit].saved, Value::Saved { of, unit });
         places(&pass.saved, pass.units.clone().map(saved))
+    }
+
+    /// Each unit saves over what the one before saved.
+    fn save_over(&mut self, pass: &Pass) -> Check {
+        let costs = &self.layout.costs.units[pass.units.clone()];
+        let roomy = costs.iter().all(|unit| unit.saved <= pass.saved.bytes.len());
+        self.write(&pass.saved, None);
+        ensure(roomy, "there is too little room for what a unit saves")
     }
 
     fn save(&mut self, of: Micro, pass: &Pass) -> Check {

@@ -23,6 +23,10 @@ impl Failure {
         Self { kind: ErrorKind::Failure, problem, help: None }
     }
 
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
     pub fn report(self) -> ExitCode {
         tell(&message("error", &self.problem, self.help.as_deref()));
         ExitCode::from(if self.kind == ErrorKind::Setup { 2 } else { 1 })

@@ -1,7 +1,9 @@
 //! The `rpipe` command.
 
+mod chat;
 mod completions;
 mod data;
+mod decoding;
 mod doctor;
 mod eval;
 mod failure;
@@ -73,10 +75,12 @@ enum Command {
         #[arg(long, requires = "json")]
         held_out: bool,
     },
-    /// Show the loss, perplexity and token accuracy on a recipe's held-out rows
+    /// Show the loss, perplexity and token accuracy on a recipe's held-out rows, or score answers to them
     Eval(eval::Arguments),
-    /// Answer a prompt with a run's result, or with any model
+    /// Answer a prompt, or a file of them, with a run's result or with any model
     Generate(generate::Arguments),
+    /// Hold a conversation with a run's result, or with any model
+    Chat(chat::Arguments),
     /// Add a run's adapter to its base model, and save that as a Hugging Face folder
     Merge(merge::Arguments),
     /// Simulate a pipeline schedule on given layer times, and show its step time and its bubble
@@ -130,6 +134,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Data { recipe, .. } => data::run(&recipe.load()?, data::Shown::Summary),
         Command::Eval(arguments) => eval::run(arguments),
         Command::Generate(arguments) => generate::run(arguments),
+        Command::Chat(arguments) => chat::run(arguments),
         Command::Merge(arguments) => return merge::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),

@@ -58,6 +58,23 @@ impl Preparing {
                 let new = || bar(total as u64, template).with_message("evaluating");
                 self.bar.get_or_insert_with(new).set_position(done as u64);
             }
+            Event::ScoringReference { done, total, .. } => {
+                const WORK: &str = "scoring the reference";
+                self.bar.take_if(|bar| bar.message() != WORK);
+                let new = || {
+                    bar(total as u64, "{msg} [{wide_bar}] {pos}/{len} batches, {eta} left")
+                        .with_message(WORK)
+                };
+                let bar = self.bar.get_or_insert_with(new);
+                if bar.is_hidden() && done == 0 {
+                    tell(WORK);
+                }
+                bar.set_position(done as u64);
+            }
+            Event::Sampling { .. } => {
+                self.clear();
+                tell("answering a few held-out prompts for the report");
+            }
             Event::Warning { problem, help, .. } => {
                 self.clear();
                 tell(&message("warning", problem, Some(help)));
@@ -94,8 +111,10 @@ pub struct Training {
     flops: f64,
     matrix_rate: Option<f64>,
     seconds: f64,
-    first_loss: Option<f64>,
-    last_loss: Option<f64>,
+    /// The name of the figure that sums a run up, and its first and last values.
+    headline: &'static str,
+    first: Option<f64>,
+    last: Option<f64>,
 }
 
 impl Training {
@@ -111,8 +130,9 @@ impl Training {
             flops: 0.0,
             matrix_rate,
             seconds: 0.0,
-            first_loss: None,
-            last_loss: None,
+            headline: "loss",
+            first: None,
+            last: None,
         }
     }
 
@@ -143,11 +163,18 @@ impl Training {
         self.tokens += report.tokens;
         self.flops += report.flops;
         self.seconds += seconds;
-        self.first_loss.get_or_insert(report.loss);
-        self.last_loss = Some(report.loss);
+        // GRPO's loss says nothing of how it goes.
+        self.headline = if report.rewards.reward.is_some() { "reward" } else { "loss" };
+        self.last = Some(report.rewards.reward.unwrap_or(report.loss));
+        self.first = self.first.or(self.last);
         self.skipped += u64::from(report.skipped);
         let left = clock(self.seconds / self.shown as f64 * (self.steps - step) as f64);
-        let status = format!("loss {:.4}, {:.0} tokens/s, {left} left", report.loss, self.rate());
+        let status = format!(
+            "loss {:.4}{}, {:.0} tokens/s, {left} left",
+            report.loss,
+            report.rewards,
+            self.rate()
+        );
         if self.bar.is_hidden() {
             tell(&format!("step {step}/{}: {status}", self.steps));
         }
@@ -157,10 +184,13 @@ impl Training {
 
     pub fn finish(&self) {
         self.bar.finish_and_clear();
-        if let Some((first, last)) = self.first_loss.zip(self.last_loss) {
+        if let Some((first, last)) = self.first.zip(self.last) {
             let time = clock(self.seconds);
             let rate = self.rate();
-            tell(&format!("done in {time} at {rate:.0} tokens/s; loss {first:.4} to {last:.4}"));
+            tell(&format!(
+                "done in {time} at {rate:.0} tokens/s; {} {first:.4} to {last:.4}",
+                self.headline
+            ));
         }
         if self.skipped > 0 {
             tell(&format!("{} of {} steps were skipped", self.skipped, self.shown));

@@ -3,13 +3,11 @@
 
 mod saving;
 
-use std::ops::ControlFlow::Continue;
-use std::path::Path;
 use std::time::Instant;
 
 use rpipe_engine::BEYOND_F16;
 
-use super::as_saved;
+use super::ended::EndedRun;
 use super::folder::RunFolder;
 use super::metrics::Metrics;
 use super::outcome::Outcome;
@@ -17,21 +15,32 @@ use super::restart::WorkerLoss;
 use crate::error::Result;
 use crate::event::{Event, StopHandle, Tell};
 use crate::job::Job;
-use crate::recipe::Recipe;
-use crate::report::card;
+use crate::objectives::objective::{BegunStep, Compared, TrainingObjective};
+use crate::objectives::reference::ReferenceScores;
 use crate::report::html::html;
-use crate::results::{Evaluation, StepReport};
-use crate::saved::history::Evaluated;
-use crate::train::trainer::{StepHandle, Trainer};
+use crate::results::StepReport;
+use crate::train::trainer::Trainer;
 
-pub(super) struct TrainingLoop<'a> {
+/// A run that has had no signal from its rewards says so after this many steps, and again at its end.
+const SILENT_STEPS: u64 = 5;
+
+/// What takes a run's steps.
+pub(super) struct Learner<'a> {
+    pub trainer: Trainer,
+    pub objective: Box<dyn TrainingObjective + 'a>,
+    pub reference: ReferenceScores,
+}
+
+pub(super) struct TrainingLoop<'a, 'o> {
     job: &'a Job,
     trainer: Trainer,
+    objective: Box<dyn TrainingObjective + 'o>,
+    reference: ReferenceScores,
     folder: &'a mut RunFolder,
     metrics: Metrics,
     tell: Tell<'a>,
     /// The last committed step, until it is logged.
-    unlogged: Option<(u64, StepHandle)>,
+    unlogged: Option<(u64, BegunStep)>,
     logged_at: Instant,
     /// The step of the newest checkpoint, or 0.
     saved: u64,
@@ -41,10 +50,10 @@ pub(super) struct TrainingLoop<'a> {
     tried_at: Instant,
 }
 
-impl<'a> TrainingLoop<'a> {
+impl<'a, 'o> TrainingLoop<'a, 'o> {
     pub fn new(
         job: &'a Job,
-        trainer: Trainer,
+        Learner { trainer, objective, reference }: Learner<'o>,
         folder: &'a mut RunFolder,
         metrics: Metrics,
         tell: Tell<'a>,
@@ -54,6 +63,8 @@ impl<'a> TrainingLoop<'a> {
             job,
             saved: trainer.engine.steps(),
             trainer,
+            objective,
+            reference,
             folder,
             metrics,
             tell,
@@ -64,41 +75,36 @@ impl<'a> TrainingLoop<'a> {
         }
     }
 
-    /// Evaluates a `result` that is not quite the model that the run has evaluated, and puts its own
-    /// figures in its card and in the report. It is whole without them.
-    pub fn measure_result(mut self, result: &Path, wanted: &Recipe, stop: &StopHandle) {
-        let gap = self.gap();
-        if gap.is_none() || self.job.held_out().len() == 0 {
-            return;
+    /// Frees the trainer's memory.
+    pub fn end(mut self) -> EndedRun<'a> {
+        EndedRun {
+            gap: self.gap(),
+            trace: self.trainer.trace().ok(),
+            provenance: self.trainer.provenance.clone(),
+            history: self.metrics.history,
+            job: self.job,
+            folder: self.folder,
+            tell: self.tell,
         }
-        let trace = self.trainer.trace().ok();
-        let mut provenance = self.trainer.provenance.clone();
-        let Self { job, trainer, folder, metrics, tell, .. } = self;
-        drop(trainer);
-        let evaluation = match &as_saved::evaluate(job, wanted, result, stop, tell) {
-            Ok(Some(evaluation)) => *evaluation,
-            Ok(None) => return,
-            Err(error) => {
-                let problem =
-                    &format!("the result is saved, but has no held-out loss of its own: {error}");
-                let help = error.help().unwrap_or("evaluate it with rpipe eval");
-                return tell(Event::Warning { problem, help });
+    }
+
+    /// If a reward fails, the steps so far are saved first.
+    pub fn run(&mut self, stop: &StopHandle) -> Result<Outcome> {
+        match self.take_steps(stop) {
+            Err(error) if error.is_reward_failure() && self.trainer.steps_done() > 0 => {
+                self.log()?;
+                let done = self.trainer.steps_done();
+                self.leave(done, stop)?;
+                let way_back = format!("pass --resume to go on from the checkpoint of step {done}");
+                Err(error.and_then_try(&way_back))
             }
-        };
-        tell(Event::ResultEvaluated { evaluation: &evaluation });
-        let mut history = metrics.history;
-        history.as_saved = Some(Evaluated::new(job.steps(), &evaluation));
-        provenance.as_saved = history.as_saved;
-        let card = as_saved::card(job, &history, gap);
-        provenance.card = Some(card::checksum(&card.contents));
-        folder.rewrite(result, &provenance.file(), tell);
-        folder.rewrite(result, &card, tell);
-        folder.write_report(&html(job, &history, trace.as_ref()), tell);
+            outcome => outcome,
+        }
     }
 
     /// A step's passes are queued before the step before is read, so the workers never run dry, even
     /// while a checkpoint is written. Until it is committed, it can be left at no cost.
-    pub fn run(&mut self, stop: &StopHandle) -> Result<Outcome> {
+    fn take_steps(&mut self, stop: &StopHandle) -> Result<Outcome> {
         loop {
             let done = self.trainer.engine.steps();
             if self.evaluation_is_due(done) && !self.evaluate(done, stop)? {
@@ -108,11 +114,15 @@ impl<'a> TrainingLoop<'a> {
                 self.log()?;
                 return self.finish(stop);
             }
-            let next = self.begin(done + 1)?;
-            self.log()?;
-            if stop.is_asked() {
-                return self.leave(done, stop);
+            if self.objective.waits_for_updates() {
+                self.log()?;
             }
+            let model = Compared { trainer: &mut self.trainer, reference: &self.reference };
+            let next = self.objective.begin(model, done + 1, stop)?;
+            self.log()?;
+            let Some(next) = next.filter(|_| !stop.is_asked()) else {
+                return self.leave(done, stop);
+            };
             if done != self.saved && self.save_is_due(done) {
                 self.try_to_save();
                 self.write_report();
@@ -139,10 +149,6 @@ impl<'a> TrainingLoop<'a> {
         Some(WorkerLoss { answering, saved_step: self.saved })
     }
 
-    fn begin(&mut self, step: u64) -> Result<StepHandle> {
-        self.trainer.forward_backward(&self.job.batch(step), self.job.learning_rate(step))
-    }
-
     fn log(&mut self) -> Result<()> {
         let Some((step, handle)) = &self.unlogged else { return Ok(()) };
         let step = *step;
@@ -155,6 +161,14 @@ impl<'a> TrainingLoop<'a> {
             warn_of_skip(step, report, self.tell);
         }
         (self.tell)(Event::Stepped { step, report, seconds });
+        if [SILENT_STEPS, self.job.steps()].contains(&step) && self.metrics.history.has_no_signal()
+        {
+            (self.tell)(Event::Warning {
+                problem: "the answers to each prompt have all had the same reward, so the run has learnt nothing",
+                help: "look at some with rpipe generate; give a reward that a few of them earn, or raise \
+                       grpo.max_tokens, grpo.generations or grpo.temperature",
+            });
+        }
         self.trainer.poll_events(self.tell);
         Ok(())
     }
@@ -168,11 +182,9 @@ impl<'a> TrainingLoop<'a> {
     /// Says whether it got to the end before it was asked to stop.
     fn evaluate(&mut self, step: u64, stop: &StopHandle) -> Result<bool> {
         self.log()?;
-        let go_on = |progress: Event| stop.tell_and_check(self.tell, progress);
-        let Continue(evaluation) = &Evaluation::of(self.job.held_out(), &mut self.trainer, go_on)?
-        else {
-            return Ok(false);
-        };
+        let go_on = &mut |progress: Event| stop.tell_and_check(self.tell, progress);
+        let model = Compared { trainer: &mut self.trainer, reference: &self.reference };
+        let Some(evaluation) = &self.objective.evaluate(model, go_on)? else { return Ok(false) };
         self.metrics.add_evaluation(step, evaluation, self.tell);
         (self.tell)(Event::Evaluated { step, evaluation });
         let is_best = self.metrics.history.best().is_some_and(|best| best.step == step);

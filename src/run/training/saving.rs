@@ -19,7 +19,7 @@ use crate::run::outcome::{MEND_THE_DISK, Outcome, RESUME};
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-impl TrainingLoop<'_> {
+impl TrainingLoop<'_, '_> {
     pub(super) fn keeps_checkpoints(&self) -> bool {
         self.job.recipe().0.output.save_every != SaveEvery::Never
     }

@@ -5,6 +5,7 @@
 //! from the start of each example.
 
 mod backward;
+mod cached;
 pub(super) mod choice;
 mod forward;
 pub(super) mod sinks;
@@ -21,6 +22,7 @@ use super::view::MatrixView;
 use crate::Write::{self, Set};
 use crate::{AttentionOperands, DType};
 pub(super) use backward::backward;
+pub(super) use cached::cached;
 pub(super) use forward::forward;
 
 /// Columns of a tile.

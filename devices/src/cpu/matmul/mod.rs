@@ -6,6 +6,7 @@
 
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_bf16.rs")]
 mod bf16;
+mod dots;
 mod fusion;
 mod in_cache;
 mod operands;

@@ -1,7 +1,8 @@
 //! Only x86-64 has a kernel for bf16 factors.
 
-use super::{Blocking, InCache, MatMul, Task};
-use crate::cpu::view::View;
+use super::dots::DotsTask;
+use super::{Blocking, InCache, MatMul, MatmulTask};
+use crate::cpu::view::MatrixView;
 
 /// Proof of instructions that this architecture lacks.
 #[derive(Clone, Copy, Debug)]
@@ -16,7 +17,11 @@ impl NativeBf16 {
         match self {}
     }
 
-    pub(super) fn run(self, _: Task, _: &[MatMul]) {
+    pub(super) fn run(self, _: MatmulTask, _: &[MatMul]) {
+        match self {}
+    }
+
+    pub(super) fn run_dots(self, _: DotsTask) {
         match self {}
     }
 
@@ -24,7 +29,7 @@ impl NativeBf16 {
         match self {}
     }
 
-    pub(super) fn pack<'a>(self, _: View, _: &'a mut [f32]) -> Packed<'a> {
+    pub(super) fn pack<'a>(self, _: MatrixView, _: &'a mut [f32]) -> Packed<'a> {
         match self {}
     }
 }

@@ -1,8 +1,10 @@
 //! The launches of attention.
 
-use super::launcher::{ATTENTION_THREADS, BLOCK_ROWS, Grid, Launcher, is_aligned};
+use super::launcher::{
+    ATTENTION_THREADS, BLOCK_ROWS, ELEMENTWISE_THREADS, Grid, Launcher, is_aligned,
+};
 use crate::cuda::arguments::{
-    Argument, AttentionArgs, HEAD_SIZES, Parts, View, takes_heads, tile_width, view,
+    Argument, AttentionArgs, CHUNK, HEAD_SIZES, Parts, View, takes_heads, tile_width, view,
 };
 use crate::cuda::cublas::WORKSPACE_BYTES;
 use crate::cuda::kernels::name_in;
@@ -44,6 +46,23 @@ pub(super) fn attention_args(
 }
 
 impl Launcher<'_> {
+    pub(super) fn cached_attention(&self, operands: AttentionOperands) -> Result<()> {
+        const WARP: usize = 32;
+        let AttentionOperands { out, lse, q, k, v, bounds, head_dim, scale, window, .. } = operands;
+        let group = q.cols / k.cols;
+        let lanes = head_dim.div_ceil(CHUNK).next_power_of_two().min(WARP);
+        let window = window.map_or(k.rows, |window| window.min(k.rows));
+        let [out, lse, queries, keys, values, bounds] = [out, lse, q, k, v, bounds].map(view);
+        self.launch(
+            &name_in(q.dtype, "cached_attention"),
+            Grid { across: q.rows, down: q.cols / head_dim, threads: ELEMENTWISE_THREADS },
+            &[
+                &out, &lse, &queries, &keys, &values, &bounds, &k.rows, &head_dim, &group, &lanes,
+                &window, &scale,
+            ],
+        )
+    }
+
     /// Launches `across` blocks for each tile of tokens, of a kernel that takes `forward`, then
     /// matrices of `heads`, then `others`.
     pub(super) fn attention(

@@ -84,7 +84,8 @@ impl Launcher<'_> {
     }
 
     pub(super) fn grouped_matmul(&self, matmul: GroupedMatMul) -> Result<()> {
-        let GroupedMatMul { out, a, b, is_b_transposed, bias, scale, write, groups } = matmul;
+        let GroupedMatMul { out, a, b, is_b_transposed, bias, scale, write, groups, sums: _ } =
+            matmul;
         let name = if is_b_transposed { "grouped_mat_mul_transposed" } else { "grouped_mat_mul" };
         let arguments = GroupedMatMulArgs {
             out: view(out),

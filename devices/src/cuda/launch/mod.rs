@@ -218,6 +218,7 @@ impl Launcher<'_> {
                 out,
                 &[&view(x), &view(slots), &slots.cols, &first, &x.rows],
             ),
+            Op::CachedAttention(operands) => self.cached_attention(operands),
             Op::Sink { out, lse, sinks } => {
                 let heads = divisor(sinks.cols);
                 let width = out.cols / sinks.cols;
@@ -466,7 +467,9 @@ fn arithmetic_type(op: &Op) -> Result<DType> {
         Op::Dequantize { out, .. } => out.first,
         Op::SortChoices(sort) => sort.weights,
         Op::GroupedMatMul(matmul) => matmul.a,
-        Op::Attention(forward) | Op::AttentionBackward { forward, .. } => forward.q,
+        Op::Attention(forward)
+        | Op::CachedAttention(forward)
+        | Op::AttentionBackward { forward, .. } => forward.q,
         Op::DeltaRule(forward) | Op::DeltaRuleBackward { forward, .. } => forward.q,
         Op::SoftmaxTile { tile, .. } | Op::SoftmaxTileBackward { tile, .. } => tile.logits,
         Op::AddBias { x, .. }

@@ -165,7 +165,7 @@ fn embed(
         state.write(output, |out| {
             let out = &mut out[lookup.place(micro.tokens(), model.dtype())];
             if state.has_own_embedding && lookup.holders[0].owner != Owner::Embedding {
-                state.source.read(queue, &lookup.pieces(&micro.ids), out, model.dtype())?;
+                state.read_pieces(queue, lookup.pieces(&micro.ids), out)?;
             } else {
                 state.gather(queue, &rows_of(lookup, &micro.ids, table, size), out)?;
             }
@@ -174,7 +174,7 @@ fn embed(
         })??;
     }
     let Some(place) = model.ngram_place(micro.tokens()) else { return Ok(()) };
-    let rows = state.source.ngrams.pieces(micro.texts(), 0);
+    let rows = state.source.ngrams.pieces(micro.texts().into_iter().map(|it| (it.ids, it.first)));
     state.write(output, |out| state.source.read(queue, &rows, &mut out[place], model.dtype()))?
 }
 

@@ -2,6 +2,7 @@
 
 pub mod bulk;
 pub mod host;
+mod passes;
 pub mod worker;
 
 use std::sync::Arc;

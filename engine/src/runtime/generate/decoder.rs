@@ -1,269 +1,158 @@
-//! The model's units run over one growing text, whose keys and values stay on the device.
+//! Many texts at once, a token a step. One that ends gives its slot to the next in the queue.
 
-use rpipe_schedules::PerWeightKind;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rpipe_devices::{
-    ALIGN, BumpAllocator, DType, Device, HostArena, HostBuffer, Matrix, Region, Stream, StreamRole,
-    Tiling,
-};
-use rpipe_offload::Notice;
+use rayon::prelude::*;
+use rpipe_devices::cpu;
+use rpipe_schedules::{DecodingRound, HostSlot, Payload, Purpose};
 
-use super::placement::{Budgets, Locations, Places};
-use crate::arch::rope::AngleTable;
-use crate::batch::{BatchView, MicroBatch};
-use crate::border::Carry;
+use super::sampler::{Pick, Picker};
+use super::slots::{GrowingText, RoundLimits, SlotGroup, TextSlot};
 use crate::error::{Error, Result};
-use crate::model::Model;
-use crate::model::loaded::LoadedModel;
-use crate::pass::{Goal, Ops, Workspace};
-use crate::units::unit::Decoding;
+use crate::planning::caches::CacheMap;
+use crate::planning::execution_plan::ExecutionPlan;
+use crate::runtime::state::State;
+use crate::runtime::step::Step;
+use crate::runtime::trainer::Trainer;
+use crate::units::decoding::CacheShape;
 
-/// A model on a device, and a text that it has read.
-pub struct Decoder {
-    // First, so that its work ends before the buffers that it copies are gone.
-    stream: Box<dyn Stream>,
-    locations: Locations,
-    buffers: DecoderBuffers,
-    host: StagingBuffers,
-    angles: AngleTable,
-    /// The tokens read so far, and the most that there is room for.
-    text: Vec<u32>,
-    capacity: usize,
-    notice: Option<Notice>,
+/// The texts of one trainer, whose weights must not change while any is under way.
+///
+/// No text's logits depend on the others, or on how many have a slot at once.
+pub struct Decoder<P> {
+    plan: Arc<ExecutionPlan>,
+    caches: Arc<CacheMap>,
+    groups: Vec<SlotGroup<P>>,
+    waiting: VecDeque<GrowingText<P>>,
 }
 
-/// The host's side of the [`DecoderBuffers`] that are copied.
-struct StagingBuffers {
-    x: HostBuffer,
-    angles: HostBuffer,
-    bounds: HostBuffer,
-    logits: HostBuffer,
+/// A text's next token.
+#[derive(Clone, Copy, Debug)]
+pub struct NextToken {
+    /// What the text was pushed with.
+    pub key: usize,
+    /// The token.
+    pub id: u32,
+    /// Whether the text ends with it.
+    pub is_last: bool,
 }
 
-/// All that the device holds but weights.
-struct DecoderBuffers {
-    x: Region,
-    angles: Region,
-    bounds: Region,
-    logits: Region,
-    saved: Region,
-    scratch: Region,
-    /// For each unit.
-    caches: Vec<Matrix>,
-    states: Vec<Region>,
-}
-
-impl DecoderBuffers {
-    fn allocate(allocator: &mut BumpAllocator, model: &Model, capacity: usize) -> Self {
-        let arch = model.architecture();
-        let dtype = model.dtype();
-        let chunk = capacity.min(Decoding::CHUNK);
-        let workspaces = model.units.iter().enumerate().map(|(index, unit)| {
-            Workspace::measure(
-                unit.as_ref(),
-                if model.head().contains(&index) { 1 } else { chunk },
-                dtype,
-                Tiling::SMALL,
-            )
-        });
-        let saved = workspaces.clone().map(|bytes| bytes.saved).max().unwrap_or(0);
-        let scratch = workspaces.map(|bytes| bytes.scratch).max().unwrap_or(0);
-        let widths = model.units.iter().map(|unit| unit.cache_width());
-        Self {
-            x: allocator.region(chunk * model.widths.activation.width() * dtype.size()),
-            angles: allocator.region(chunk * model.widths.angles * size_of::<f32>()),
-            bounds: allocator.region(chunk * size_of::<[u32; 2]>()),
-            logits: allocator.region(arch.vocabulary * size_of::<f32>()),
-            saved: allocator.region(saved),
-            scratch: allocator.region(scratch),
-            caches: widths.map(|width| allocator.matrix(capacity, width, dtype)).collect(),
-            states: model
-                .units
-                .iter()
-                .map(|unit| allocator.region(unit.state_bytes(dtype, capacity)))
-                .collect(),
-        }
-    }
-}
-
-impl Decoder {
-    /// Refuses budgets in which `model` could not read `capacity` tokens, however slowly.
-    pub fn check(model: &Model, budgets: Budgets, capacity: usize) -> Result<()> {
-        Self::plan(model, budgets, capacity).map(drop)
+impl<P: Picker> Decoder<P> {
+    /// For texts of up to `length` tokens, or as many as the trainer was planned for.
+    pub fn new(trainer: &Trainer, length: usize) -> Result<Self> {
+        let plan = Arc::clone(&trainer.state.plan);
+        let unplanned = || Error::Fault("the plan has no room for generated text".into());
+        let length = length.min(plan.shape.rollouts.ok_or_else(unplanned)?.length);
+        let tiling = plan.hardware.workers[0].nominal.tiling;
+        let caches = Arc::new(CacheMap::new(&plan.model, trainer.layout(), tiling, length));
+        let groups =
+            (0..caches.groups()).map(|index| SlotGroup::new(index, caches.shape)).collect();
+        Ok(Self { plan, caches, groups, waiting: VecDeque::new() })
     }
 
-    /// Where the weights go, and the bytes to take on the device.
-    fn plan(model: &Model, budgets: Budgets, capacity: usize) -> Result<(Places, usize)> {
-        let fixed = BumpAllocator::measure(|allocator| {
-            DecoderBuffers::allocate(allocator, model, capacity)
-        });
-        let places = Places::new(model, budgets, fixed, capacity)?;
-        let bytes = fixed + places.device_bytes();
-        Ok((places, bytes))
-    }
-
-    /// Takes all the memory for a text of `capacity` tokens, and reads the weights that fit in it.
-    pub fn new(
-        loaded: LoadedModel,
-        device: &Arc<dyn Device>,
-        budgets: Budgets,
-        capacity: usize,
-    ) -> Result<Self> {
-        let (places, bytes) = Self::plan(&loaded.model, budgets, capacity)?;
-        let allocator = &mut BumpAllocator::new(device.alloc(bytes)?);
-        let buffers = DecoderBuffers::allocate(allocator, &loaded.model, capacity);
-        let copied = [buffers.x, buffers.angles, buffers.bounds, buffers.logits].map(Region::bytes);
-        let mut arena = HostArena::new(copied.iter().map(|n| n.next_multiple_of(ALIGN)).sum())?;
-        // Without the pin, copies are only slower.
-        let _ = device.pin(arena.memory());
-        let mut stream = device.stream(StreamRole::Compute)?;
-        Ok(Self {
-            angles: loaded.model.architecture().ropes().table(capacity),
-            locations: Locations::fill(
-                loaded,
-                &places,
-                device.as_ref(),
-                allocator,
-                stream.as_mut(),
-            )?,
-            host: StagingBuffers {
-                x: arena.take(buffers.x.bytes()),
-                angles: arena.take(buffers.angles.bytes()),
-                bounds: arena.take(buffers.bounds.bytes()),
-                logits: arena.take(buffers.logits.bytes()),
-            },
-            notice: places.notice(),
-            text: Vec::new(),
-            capacity,
-            stream,
-            buffers,
-        })
-    }
-
-    /// What has come up since the last call that makes it slower.
-    pub fn notices(&mut self) -> Vec<Notice> {
-        self.notice.take().into_iter().chain(self.locations.loaded.notices()).collect()
-    }
-
-    /// Reads more of the text, and gives the logits of the token that comes next.
-    pub fn extend(&mut self, ids: &[u32]) -> Result<Vec<f32>> {
-        let vocabulary = self.locations.loaded.model.architecture().vocabulary;
+    /// Queues a prompt. Its text ends when `picker` says so, or when it is full.
+    pub fn push(&mut self, key: usize, ids: Vec<u32>, picker: P) -> Result<()> {
+        let vocabulary = self.plan.model.architecture().vocabulary;
         if let Some(id) = ids.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(Error::setup(
                 format!("token {id} is outside the model's vocabulary of {vocabulary}"),
                 "use the tokenizer that belongs to this model, with no tokens added to it",
             ));
         }
-        let workspace = self.capacity - self.text.len();
-        if ids.is_empty() || ids.len() > workspace {
-            return Err(Error::Fault(format!("cannot read {} tokens into {workspace}", ids.len())));
+        let capacity = self.caches.shape.capacity;
+        if !(1..capacity).contains(&ids.len()) {
+            let problem = format!("prompt {key} has {} tokens", ids.len());
+            return Err(Error::setup(problem, format!("give it from 1 to {}", capacity - 1)));
         }
-        let length = self.text.len() + ids.len();
-        // The KV cache is then of no use, so the whole text is read again.
-        let again = if self.angles.switches(self.text.len(), length) {
-            std::mem::take(&mut self.text)
-        } else {
-            Vec::new()
+        self.waiting.push_back(GrowingText { key, ids, read: 0, picker });
+        Ok(())
+    }
+
+    /// Whether every text has ended.
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.groups.iter().all(|group| group.count() == 0)
+    }
+
+    /// Drops every text.
+    pub fn clear(&mut self) {
+        self.waiting.clear();
+        self.groups.iter_mut().flat_map(|group| &mut group.slots).for_each(TextSlot::abandon);
+    }
+
+    /// Reads some prompts, and picks a token of each text that is ready. There may be none.
+    pub fn step(&mut self, trainer: &mut Trainer) -> Result<Vec<NextToken>> {
+        let state = Arc::clone(&trainer.state);
+        let ExecutionPlan { model, layout, capacity, .. } = &*state.plan;
+        self.admit(&state);
+        let limits = RoundLimits {
+            micro_batches: layout.round_size,
+            packed_tokens: if self.caches.shape.padding > 0 { 0 } else { *capacity },
         };
-        let ids = [&again, ids].concat();
-        let chunks = ids.len().div_ceil(Decoding::CHUNK);
-        for (number, chunk) in (1..).zip(ids.chunks(Decoding::CHUNK)) {
-            let ((x, carry), batch) = self.embed(chunk, length)?;
-            self.text.extend(chunk);
-            let head = self.locations.loaded.model.head();
-            (0..head.start).try_for_each(|unit| self.run(unit, (x, carry), batch))?;
-            if number == chunks {
-                let last = x.row_range(x.rows() - 1..x.rows());
-                head.into_iter().try_for_each(|unit| self.run(unit, (last, carry), batch))?;
-                self.stream.download(&self.host.logits, 0, self.buffers.logits)?;
+        let row_bytes = model.architecture().vocabulary * size_of::<f32>();
+        let mut micros = Vec::new();
+        let mut rounds = Vec::new();
+        for group in &mut self.groups {
+            let mut round = DecodingRound::default();
+            for micro in group.next_round(limits) {
+                let payload = micro.payload(model.widths, model.dtype());
+                match micro.decoded.as_ref().filter(|it| it.is_step) {
+                    Some(step) => {
+                        round.tokens =
+                            Some(Payload { losses: step.pieces.len() * row_bytes, ..payload })
+                    }
+                    None => round.prefills.push(payload),
+                }
+                micros.push(micro);
             }
-            self.stream.record()?.synchronize()?;
+            rounds.push(round);
         }
-        let mut logits = self.host.logits.read(|bytes| DType::F32.decode(bytes));
-        if let Some(cap) = self.locations.loaded.model.architecture().head.cap {
-            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
-        }
-        Ok(logits)
+        let mut step = Step::new(trainer.steps(), Purpose::Decoding, micros);
+        step.caches = Some(Arc::clone(&self.caches));
+        trainer.decode(step, &rounds)?;
+        let picked = (0..self.groups.len()).map(|group| self.pick(&state, group));
+        Ok(picked.collect::<Result<Vec<_>>>()?.concat())
     }
 
-    /// Uploads the embeddings and the positions of the next tokens of a text of `length`.
-    fn embed(&mut self, ids: &[u32], length: usize) -> Result<((Matrix, Carry), BatchView)> {
-        let Self { locations: Locations { loaded, .. }, buffers, host, .. } = self;
-        let StagingBuffers { x, angles, bounds, .. } = host;
-        let model = Arc::clone(&loaded.model);
-        let dtype = model.dtype();
-        let angle_width = model.widths.angles;
-        let tokens = ids.len();
-        for lookup in &model.lookups {
-            let rows = lookup.pieces(ids);
-            let place = lookup.place(tokens, dtype);
-            x.write(|out| loaded.read(&rows, &mut out[place.clone()], dtype))?;
-            x.write(|out| lookup.scale(&mut out[place.clone()], dtype));
-            self.stream.upload(buffers.x.slice(place.clone()), x, place.start)?;
+    /// Fills the groups evenly, one after another, so that twin prompts stay together.
+    fn admit(&mut self, state: &State) {
+        let model = &self.plan.model;
+        let CacheShape { slots, capacity, .. } = self.caches.shape;
+        let is_stateless =
+            model.units.iter().all(|it| it.state_bytes(model.dtype(), capacity) == 0);
+        let all = self.waiting.len() + self.groups.iter().map(SlotGroup::count).sum::<usize>();
+        let share = all.div_ceil(self.groups.len()).min(slots);
+        for group in &mut self.groups {
+            let room = share.saturating_sub(group.count()).min(self.waiting.len());
+            let free = group.slots.iter_mut().filter(|slot| slot.text.is_none());
+            for (slot, text) in free.zip(self.waiting.drain(..room)) {
+                slot.admit(text, is_stateless, &state.angles);
+            }
         }
-        if let Some(place) = model.ngram_place(tokens) {
-            let tables = loaded.ngram_tables();
-            let text = [&self.text, ids].concat();
-            let rows = tables.pieces([&text[..]].into_iter(), self.text.len());
-            x.write(|out| loaded.read(&rows, &mut out[place.clone()], dtype))?;
-            self.stream.upload(buffers.x.slice(place.clone()), x, place.start)?;
-        }
-        let mut send = |region: Region, host: &HostBuffer, bytes: &[u8]| {
-            host.write(|out| out[..bytes.len()].copy_from_slice(bytes));
-            self.stream.upload(region.slice(0..bytes.len()), host, 0)
-        };
-        let positions = self.angles.rows(self.text.len()..self.text.len() + tokens, length);
-        send(buffers.angles, angles, bytemuck::cast_slice(positions))?;
-        let whole_text = [0, (self.text.len() + tokens) as u32].repeat(tokens);
-        send(buffers.bounds, bounds, bytemuck::cast_slice(&whole_text))?;
-        let no_loss_tokens = buffers.bounds.matrix(0, 1, DType::U32);
-        let batch = BatchView {
-            angles: buffers.angles.matrix(tokens, angle_width, DType::F32),
-            bounds: buffers.bounds.matrix(tokens, 2, DType::U32),
-            loss_rows: no_loss_tokens,
-            labels: no_loss_tokens,
-            weights: buffers.bounds.matrix(0, 1, DType::F32),
-            expected: buffers.bounds.matrix(0, 0, DType::F32),
-        };
-        Ok((model.widths.activation.view(buffers.x, dtype, tokens), batch))
     }
 
-    fn run(&mut self, unit: usize, (x, carry): (Matrix, Carry), batch: BatchView) -> Result<()> {
-        let PerWeightKind { frozen, trained } = self.locations.fetch(self.stream.as_mut(), unit)?;
-        let model = &self.locations.loaded.model;
-        let buffers = &self.buffers;
-        let mut ops = Ops {
-            stream: self.stream.as_mut(),
-            precision: model.precision(),
-            goal: Goal::Output,
-            has_attention_output: false,
-            frozen,
-            trained,
-            unpacked: None,
-            gradients: None,
-            losses: None,
-            carry,
-            batch,
-            micro: &MicroBatch::default(),
-            loss_weight: 0.0,
-            random_key: None,
+    /// For each text of a group that the last step has read to its end.
+    fn pick(&mut self, state: &State, group: usize) -> Result<Vec<NextToken>> {
+        let arch = self.plan.model.architecture();
+        let capacity = self.caches.shape.capacity;
+        let is_read =
+            |slot: &&mut TextSlot<P>| slot.text.as_ref().is_some_and(|it| it.read == it.ids.len());
+        let ready = Vec::from_iter(self.groups[group].slots.iter_mut().filter(is_read));
+        let pick = |(slot, logits): (&mut TextSlot<P>, &mut [f32])| {
+            let text = slot.text.as_mut().expect("it is ready");
+            arch.head.cap.inspect(|&cap| cpu::soft_cap(logits, cap));
+            let Pick { id, is_last } = text.picker.pick(logits)?;
+            let next =
+                NextToken { key: text.key, id, is_last: is_last || text.ids.len() + 1 == capacity };
+            if next.is_last {
+                slot.text = None;
+            }
+            slot.extend(id, &state.angles);
+            Ok(next)
         };
-        let mut workspace = Workspace {
-            saved: &mut BumpAllocator::new(buffers.saved),
-            attention_output: None,
-            scratch: &mut BumpAllocator::new(buffers.scratch),
-            tokens: x.rows(),
-            loss_tokens: x.rows(),
-            dtype: model.dtype(),
-            tiling: Tiling::SMALL,
-        };
-        let text = Decoding {
-            cache: buffers.caches[unit].row_range(0..self.text.len()),
-            state: buffers.states[unit],
-            capacity: self.capacity,
-            logits: buffers.logits.matrix(1, model.architecture().vocabulary, DType::F32),
-        };
-        model.units[unit].decode(&mut ops, &mut workspace, x, text)
+        state.write(&self.plan.layout.location(HostSlot::Logits { group }), |all| {
+            let rows = bytemuck::cast_slice_mut(all).par_chunks_exact_mut(arch.vocabulary);
+            ready.into_par_iter().zip(rows).map(pick).collect()
+        })?
     }
 }

@@ -1,6 +1,6 @@
-//! Generating text on one device. `locations` decides where each unit's weights wait, `decoder` runs the
-//! units over a cache of keys and values, and `sampler` picks a token from the logits.
+//! Generating text on a trainer's executor. `decoder` queues the texts and makes each step's
+//! micro-batches of them, `slots` holds those under way, and `sampler` picks a token from the logits.
 
 pub mod decoder;
-pub mod placement;
 pub mod sampler;
+mod slots;

@@ -164,6 +164,7 @@ impl Case {
         let largest = Payload { activation: 1, batch: 1, losses: 1 };
         let block = Block { weights: 1, packed: 1, sum: 2, sent: 1, state: 5, stored: None };
         let costs = Costs {
+            decoding: Default::default(),
             units: vec![unit; 3],
             borders: Default::default(),
             tables: HostTables {

@@ -18,10 +18,12 @@ use super::loss_scale::LossScale;
 use super::resume::Skips;
 use super::settings::{Start, TrainerSettings};
 use super::step::Step;
+use crate::adapters::files;
 use crate::arch::rope::AngleTable;
 use crate::error::{Error, Result};
 use crate::model::quantized_cache::QuantizedCache;
 use crate::planning::execution_plan::ExecutionPlan;
+use crate::tensors::Piece;
 use crate::weights::source::{WeightSource, Weights};
 
 pub(crate) struct State {
@@ -38,6 +40,8 @@ pub(crate) struct State {
     skips: Mutex<Skips>,
     pub disk: Disk,
     pub source: WeightSource,
+    /// An adapter that is only read. The base's tensors that it holds whole are read from it too.
+    overlay: Option<WeightSource>,
     /// Whether the files have an embedding that differs from the frozen head it is said to be tied to.
     /// Its rows are then read from them.
     pub has_own_embedding: bool,
@@ -65,7 +69,12 @@ impl State {
             }
             _ => None,
         };
+        let overlay = start.adapter.filter(|_| !plan.trains());
+        let overlay = overlay.map(|it| files::open_source(&it.tensors, &disk)).transpose()?;
+        let longest = plan.shape.rollouts.map_or(0, |it| it.length).max(*capacity);
         let has_own_embedding = match (start.weights, model.names(), model.tied_table()) {
+            // As in PEFT, a table that an adapter replaces is no longer tied to the other.
+            _ if !plan.trains() => true,
             (Weights::Checkpoint(files), Some(names), Some(_)) if !model.shares_table() => {
                 files.holds(names.head) && !files.agrees(names.head, files, names.embedding)?
             }
@@ -84,7 +93,7 @@ impl State {
         };
         let state = Self {
             tiers: Tiers::new(&devices, &on_each, plan.locations().into_iter(), scratch)?,
-            angles: decoder.map(|it| it.ropes().table(*capacity)).unwrap_or_default(),
+            angles: decoder.map(|it| it.ropes().table(longest)).unwrap_or_default(),
             optimizer,
             has_own_embedding,
             scales: model
@@ -97,6 +106,7 @@ impl State {
             devices,
             disk,
             source,
+            overlay,
             cache,
         };
         state.fill(start)?;
@@ -191,12 +201,7 @@ impl State {
         let dtype = model.dtype();
         let border = all.end - self.packed(WeightKind::Frozen, chunk);
         let (plain, runs) = out.split_at_mut((border - all.start) * dtype.size());
-        self.source.read(
-            queue,
-            &Vec::from_iter(tensors.pieces(all.start..border, 0)),
-            plain,
-            dtype,
-        )?;
+        self.read_pieces(queue, tensors.pieces(all.start..border, 0), plain)?;
         match self.cache.as_ref().zip(chunk.owner.unit()) {
             _ if border == all.end => Ok(()),
             Some((cache, unit)) => cache.read(queue, (unit, tensors), border..all.end, runs),
@@ -238,7 +243,23 @@ impl State {
         if pieces.is_empty() {
             return Ok(());
         }
-        self.source.read(queue, &pieces, out, model.dtype())
+        self.read_pieces(queue, pieces, out)
+    }
+
+    /// Reads pieces of the model's files, in its type.
+    pub fn read_pieces<'a>(
+        &self,
+        queue: &mut DiskQueue,
+        pieces: impl IntoIterator<Item = Piece<'a>>,
+        out: &mut [u8],
+    ) -> Result<()> {
+        let dtype = self.plan.model.dtype();
+        let is_overlaid = |piece: &Piece| self.overlay.as_ref().is_some_and(|it| it.has(piece));
+        let (overlaid, own): (Vec<_>, Vec<_>) = pieces.into_iter().partition(is_overlaid);
+        if let Some(overlay) = self.overlay.as_ref().filter(|_| !overlaid.is_empty()) {
+            overlay.read(queue, &overlaid, out, dtype)?;
+        }
+        self.source.read(queue, &own, out, dtype)
     }
 
     /// Aligned room for the largest chunk of a kind, where a block takes `size` bytes.

@@ -19,6 +19,9 @@ use crate::weights::source::WeightSource;
 impl State {
     pub(super) fn fill(&self, start: Start) -> Result<()> {
         let queue = &mut self.disk.queue()?;
+        if !self.plan.trains() {
+            return self.fill_frozen(queue).and_then(|()| self.fill_adapter(queue));
+        }
         let mut restorer = start.resume.map(|resume| Restorer::open(self, resume)).transpose()?;
         let adapter =
             start.adapter.map(|it| files::open_source(&it.tensors, &self.disk)).transpose()?;
@@ -38,12 +41,18 @@ impl State {
             let location = |copy| layout.location(HostSlot::Trained { chunk, copy });
             let mut fill = |master: &mut [u8], weights: &mut [u8], state: &mut [u8]| {
                 let master = cast_slice_mut(&mut master[..bytes(block.sum)]);
+                let packed = self.packed(WeightKind::Trained, chunk);
+                if layout.costs.decoding.keeps_reference {
+                    master.fill(0.0);
+                    self.first_values(queue, chunk, adapter.as_ref(), master)?;
+                    format.start(master, packed, &mut weights[of_weights], &mut state[of_state]);
+                    self.put(queue, weights, &layout.location(HostSlot::Reference { chunk }))?;
+                }
                 master.fill(0.0);
                 match &restorer {
                     Some(restorer) => restorer.master(queue, chunk, master)?,
                     None => self.first_values(queue, chunk, adapter.as_ref(), master)?,
                 }
-                let packed = self.packed(WeightKind::Trained, chunk);
                 format.start(master, packed, &mut weights[of_weights], &mut state[of_state]);
                 // The first step reads copy 0, and any other copy is the newest.
                 (1..layout.update.copies())
@@ -57,6 +66,16 @@ impl State {
             master.write(|m| weights.write(|w| state.write(|s| fill(m, w, s))))?;
         }
         Ok(())
+    }
+
+    /// For an adapter that is only read.
+    fn fill_adapter(&self, queue: &mut DiskQueue) -> Result<()> {
+        self.stored_chunks().try_for_each(|chunk| {
+            let tensors = self.plan.model.tensors(WeightKind::Trained, chunk.owner);
+            let pieces = tensors.pieces(self.elements(WeightKind::Trained, chunk), 0);
+            let location = self.plan.layout.location(HostSlot::Trained { chunk, copy: 0 });
+            self.write(&location, |out| self.read_pieces(queue, pieces, out))?
+        })
     }
 
     /// Frozen weights that live on disk stay in the checkpoint's files, if there are any.

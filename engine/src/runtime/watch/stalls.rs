@@ -141,7 +141,8 @@ impl Watchdog {
         );
         let when = match task.purpose {
             Purpose::Training => format!("step {}", step + 1),
-            Purpose::Evaluation => format!("the evaluation after step {step}"),
+            Purpose::Evaluation | Purpose::Reference => format!("the evaluation after step {step}"),
+            Purpose::Decoding => format!("the generation after step {step}"),
         };
         let card = "see `nvidia-smi` and `dmesg`";
         let (awaited, look) = match id.lane {

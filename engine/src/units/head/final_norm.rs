@@ -7,8 +7,9 @@ use crate::arch::Architecture;
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
 use crate::units::build::Build;
+use crate::units::decoding::Decoding;
 use crate::units::norm::Norm;
-use crate::units::unit::{Decoding, Unit};
+use crate::units::unit::Unit;
 use crate::units::weights::UnitWeights;
 
 /// The norm, wherever its weight is.

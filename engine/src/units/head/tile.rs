@@ -13,7 +13,8 @@ use crate::border::{Carried, Crossing};
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Goal, Ops, TILE, Workspace, tiles};
 use crate::units::build::Build;
-use crate::units::unit::{Decoding, Unit};
+use crate::units::decoding::Decoding;
+use crate::units::unit::Unit;
 use crate::units::weights::UnitWeights;
 
 pub(super) struct HeadTile {
@@ -61,7 +62,7 @@ impl HeadTile {
             first: self.ids.start,
             labels: ops.batch.labels.row_range(rows.clone()),
             running: ops.carry[Carried::Softmax].row_range(rows.clone()),
-            cap: self.weight.cap,
+            cap: self.weight.cap(ops),
         }
     }
 
@@ -71,6 +72,11 @@ impl HeadTile {
             SoftmaxTile::FIGURES * DType::F32.size() / self.dtype.size(),
         )
     }
+}
+
+/// Weights that follow from the losses reach earlier stages in place of a figure that has served its turn.
+fn carried_weights(ops: &Ops) -> Matrix {
+    ops.carry[Carried::Softmax].col_range(SoftmaxTile::FIGURES - 1..SoftmaxTile::FIGURES)
 }
 
 impl Unit for HeadTile {
@@ -110,6 +116,11 @@ impl Unit for HeadTile {
         if goal == Goal::Output {
             return Ok(());
         }
+        if let Some(reweigh) = ops.reweigh.filter(|_| self.is_last) {
+            reweigh(ops.stream)?;
+            let out = carried_weights(ops).row_range(0..count);
+            ops.run(Op::Copy { out, x: ops.batch.weights })?;
+        }
         ops.run(Op::Copy { out: b.normed, x: x.row_range(0..count) })?;
         ops.run(Op::Copy {
             out: b.totals,
@@ -127,6 +138,7 @@ impl Unit for HeadTile {
                 x: b.totals,
             })?;
         }
+        let weights = if ops.reweigh.is_some() { carried_weights(ops) } else { ops.batch.weights };
         for rows in tiles(loss_tokens, TILE).rev() {
             let tile = self.softmax(ops, &b, &rows);
             let own = |matrix: Matrix| matrix.row_range(rows.clone());
@@ -135,7 +147,7 @@ impl Unit for HeadTile {
             }
             ops.run(Op::SoftmaxTileBackward {
                 tile,
-                weights: own(ops.batch.weights),
+                weights: own(weights),
                 scale: ops.loss_weight,
             })?;
             self.weight.backward(
@@ -154,8 +166,8 @@ impl Unit for HeadTile {
         ops: &mut Ops,
         workspace: &mut Workspace,
         x: Matrix,
-        text: Decoding,
+        decoding: Decoding,
     ) -> Result<()> {
-        self.weight.forward(ops, workspace.tiling, text.logits.col_range(self.ids.clone()), x)
+        self.weight.forward(ops, workspace.tiling, decoding.logits.col_range(self.ids.clone()), x)
     }
 }

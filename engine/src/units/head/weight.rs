@@ -20,6 +20,11 @@ pub(super) struct HeadWeight {
 }
 
 impl HeadWeight {
+    /// The soft cap at the pass's temperature.
+    pub fn cap(self, ops: &Ops) -> Option<f32> {
+        self.cap.map(|cap| cap * ops.logit_factor)
+    }
+
     pub fn flops(self) -> Flops {
         let forward = self.place.flops();
         let backward = if self.place.trained { 2.0 * forward } else { forward };
@@ -53,9 +58,10 @@ impl HeadWeight {
         logits: Matrix,
         normed: Matrix,
     ) -> Result<()> {
+        let scale = self.scale * ops.logit_factor;
         self.parts(tiling).try_for_each(|part| {
             let weight = ops.weight(self.place).row_range(part.clone());
-            ops.matmul(logits.col_range(part), Set, self.scale, normed, weight.t())
+            ops.matmul(logits.col_range(part), Set, scale, normed, weight.t())
         })
     }
 
@@ -67,13 +73,14 @@ impl HeadWeight {
         d_logits: Matrix,
         normed: Matrix,
     ) -> Result<()> {
+        let scale = self.scale * ops.logit_factor;
         for (part, write) in self.parts(tiling).zip([d_normed.write, Add]) {
             let d_logits = d_logits.col_range(part.clone());
             let weight = ops.weight(self.place).row_range(part.clone());
-            ops.matmul(d_normed.matrix, write, self.scale, d_logits, weight)?;
+            ops.matmul(d_normed.matrix, write, scale, d_logits, weight)?;
             if self.place.trained {
                 let gradient = ops.gradient(self.place)?.row_range(part);
-                ops.matmul(gradient, Add, self.scale, d_logits.t(), normed)?;
+                ops.matmul(gradient, Add, scale, d_logits.t(), normed)?;
             }
         }
         Ok(())

@@ -10,8 +10,9 @@ use crate::adapters::low_rank::{LowRank, LowRankBuffers};
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Goal, Ops, Workspace};
 use crate::units::build::Build;
+use crate::units::decoding::Decoding;
 use crate::units::modules::Modules;
-use crate::units::unit::{Decoding, Unit};
+use crate::units::unit::Unit;
 use crate::units::weights::UnitWeights;
 
 pub(super) struct LmHead {
@@ -62,14 +63,46 @@ impl LmHead {
         }
     }
 
-    /// The adapter, with buffers for so many rows.
-    fn adapter(&self, b: &HeadBuffers, rows: usize) -> Option<(&LowRank, LowRankBuffers)> {
-        self.adapter.as_ref().zip(b.adapter.map(|it| it.part(0..rows, 0)))
+    /// The adapter at the pass's temperature, with buffers for so many rows.
+    fn adapter(
+        &self,
+        ops: &Ops,
+        b: &HeadBuffers,
+        rows: usize,
+    ) -> Option<(LowRank, LowRankBuffers)> {
+        let adapter = self.adapter.clone().map(|it| it.times(ops.logit_factor));
+        adapter.zip(b.adapter.map(|it| it.part(0..rows, 0)))
+    }
+
+    /// Writes the losses, a few tokens at a time. If it `goes_back`, it also takes their gradient back
+    /// through the head while the logits are at hand.
+    fn score(&self, ops: &mut Ops, b: &HeadBuffers, goes_back: bool) -> Result<()> {
+        let normed = b.norm.spare;
+        let count = normed.rows();
+        let turns = count.div_ceil(self.tokens_at_once(b.tiling));
+        for turn in 0..turns {
+            let rows = count * turn / turns..count * (turn + 1) / turns;
+            let own = |matrix: Matrix| matrix.row_range(rows.clone());
+            let logits = b.logits.row_range(0..rows.len());
+            self.logits(ops, b, logits, own(normed))?;
+            ops.run(Op::CrossEntropy {
+                logits,
+                labels: own(ops.batch.labels),
+                weights: own(ops.batch.weights),
+                losses: own(ops.losses()?),
+                scale: ops.loss_weight,
+                cap: self.weight.cap(ops),
+            })?;
+            if goes_back {
+                self.logits_backward(ops, b, rows)?;
+            }
+        }
+        Ok(())
     }
 
     fn logits(&self, ops: &mut Ops, b: &HeadBuffers, logits: Matrix, normed: Matrix) -> Result<()> {
         self.weight.forward(ops, b.tiling, logits, normed)?;
-        let Some((adapter, buffers)) = self.adapter(b, normed.rows()) else { return Ok(()) };
+        let Some((adapter, buffers)) = self.adapter(ops, b, normed.rows()) else { return Ok(()) };
         adapter.forward(ops, buffers, Destination::add(logits), normed)
     }
 
@@ -79,7 +112,7 @@ impl LmHead {
         let normed = b.norm.spare.row_range(rows.clone());
         let d_normed = b.d_normed.row_range(rows);
         self.weight.backward(ops, b.tiling, Destination::set(d_normed), d_logits, normed)?;
-        let Some((adapter, buffers)) = self.adapter(b, normed.rows()) else { return Ok(()) };
+        let Some((adapter, buffers)) = self.adapter(ops, b, normed.rows()) else { return Ok(()) };
         adapter.backward(ops, buffers, Some(Destination::add(d_normed)), d_logits, normed)
     }
 }
@@ -98,31 +131,14 @@ impl Unit for LmHead {
         self.buffers(workspace);
     }
 
-    /// Also takes the gradient back through the head, while the logits are at hand.
     fn forward(&self, ops: &mut Ops, workspace: &mut Workspace, x: Matrix) -> Result<()> {
         let b = self.buffers(workspace);
-        let normed = b.norm.spare;
-        self.norm.forward(ops, b.norm, normed, x)?;
-        let count = workspace.loss_tokens;
-        let turns = count.div_ceil(self.tokens_at_once(b.tiling));
-        for turn in 0..turns {
-            let rows = count * turn / turns..count * (turn + 1) / turns;
-            let own = |matrix: Matrix| matrix.row_range(rows.clone());
-            let logits = b.logits.row_range(0..rows.len());
-            self.logits(ops, &b, logits, own(normed))?;
-            ops.run(Op::CrossEntropy {
-                logits,
-                labels: own(ops.batch.labels),
-                weights: own(ops.batch.weights),
-                losses: own(ops.losses()?),
-                scale: ops.loss_weight,
-                cap: self.weight.cap,
-            })?;
-            if ops.goal != Goal::Output {
-                self.logits_backward(ops, &b, rows)?;
-            }
+        self.norm.forward(ops, b.norm, b.norm.spare, x)?;
+        if let Some(reweigh) = ops.reweigh {
+            self.score(ops, &b, false)?;
+            reweigh(ops.stream)?;
         }
-        Ok(())
+        self.score(ops, &b, ops.goal != Goal::Output)
     }
 
     fn backward(&self, ops: &mut Ops, workspace: &mut Workspace, dx: Matrix) -> Result<()> {
@@ -135,10 +151,10 @@ impl Unit for LmHead {
         ops: &mut Ops,
         workspace: &mut Workspace,
         x: Matrix,
-        text: Decoding,
+        decoding: Decoding,
     ) -> Result<()> {
         let b = self.buffers(workspace);
         self.norm.apply(ops, b.norm.spare, x)?;
-        self.logits(ops, &b, text.logits, b.norm.spare)
+        self.logits(ops, &b, decoding.logits, b.norm.spare)
     }
 }

@@ -13,11 +13,12 @@ use crate::border::{Carried, Crossing};
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
 use crate::units::build::Build;
-use crate::units::convolution::ShortConv;
+use crate::units::convolution::{ConvHistory, ShortConv};
+use crate::units::decoding::Decoding;
 use crate::units::linear::{Linear, LinearBuffers};
 use crate::units::modules::Modules;
 use crate::units::norm::Norm;
-use crate::units::unit::{Decoding, MemoryTraffic, Unit};
+use crate::units::unit::{MemoryTraffic, Unit};
 use crate::units::weights::UnitWeights;
 
 pub(crate) struct NgramEmbedding {
@@ -142,27 +143,44 @@ impl NgramEmbedding {
         self.convolution_norm.forward(ops, normed, b.gated).map(|()| normed)
     }
 
-    /// The forward pass, after the tokens of any `history`.
+    /// The forward pass, which may be for texts that are being generated.
     fn add(
         &self,
         ops: &mut Ops,
         b: &NgramBuffers,
         x: Matrix,
-        history: Option<Matrix>,
+        decoding: Option<Decoding>,
     ) -> Result<()> {
         let streams = self.entry.forward(ops, b.inflow, x)?;
         let rows = ops.carry[Carried::TableRows].col_range(self.columns.clone());
         ops.save(b.streams, streams)?;
         ops.save(b.rows, rows)?;
         self.key_value.forward(ops, b.linear, Destination::set(b.projected), rows)?;
-        let mut input = self.gate(ops, b, streams)?;
-        if let Some(history) = history {
-            self.convolution.remember(ops, b.window, history)?;
-            input = b.window;
+        let input = self.gate(ops, b, streams)?;
+        match decoding {
+            None => self.convolution.forward(ops, b.spare, input)?,
+            Some(decoding) => self.convolve_texts(ops, b, input, decoding)?,
         }
-        self.convolution.forward(ops, b.spare, input)?;
         ops.put(Destination::add(b.spare), b.gated)?;
         ops.put(Destination::add(streams), b.spare)
+    }
+
+    /// Into `spare`. `input` is in `window`, so it moves to where the keys were.
+    fn convolve_texts(
+        &self,
+        ops: &mut Ops,
+        b: &NgramBuffers,
+        input: Matrix,
+        decoding: Decoding,
+    ) -> Result<()> {
+        ops.run(Op::Copy { out: b.keys, x: input })?;
+        for text in decoding.texts() {
+            let history =
+                text.state.matrix(self.convolution.history(), input.cols(), input.dtype());
+            let earlier = ConvHistory { history, window: b.window };
+            self.convolution.decode(ops, b.spare, b.keys, &text, earlier)?;
+        }
+        decoding.clear_padding(ops, b.spare)
     }
 }
 
@@ -237,12 +255,8 @@ impl Unit for NgramEmbedding {
         ops: &mut Ops,
         workspace: &mut Workspace,
         x: Matrix,
-        text: Decoding,
+        decoding: Decoding,
     ) -> Result<()> {
-        let history = text.state.matrix(self.convolution.history(), self.entry.width(), x.dtype());
-        if text.cache.rows() == x.rows() {
-            ops.run(Op::Zero { out: history })?;
-        }
-        self.add(ops, &self.buffers(workspace), x, Some(history))
+        self.add(ops, &self.buffers(workspace), x, Some(decoding))
     }
 }

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::recipe::key::{COUNT, Key, Rival, number, set, set_some, table, text, whole};
 use crate::recipe::sources::{Columns, DataSource, Eval, Origin, Source};
-use crate::recipe::values::{Length, Overlap, TooLong, TrainOn};
+use crate::recipe::values::{Length, Objective, Overlap, TooLong, TrainOn};
 use crate::toml_file::Setting;
 
 /// The length of random rows, and of the pieces of a document, with no `data.max_length`.
@@ -130,6 +130,18 @@ pub(super) const KEYS: &[Key<DataSection>] = &[
                 let help = "set train.steps, which the plan and the learning rate's curve go by";
                 return Err(setting.error("is \"app\", whose rows have no epochs", help));
             }
+            let is_supervised = job.objective == Objective::Sft;
+            let suits = match data.train {
+                DataSource::Random => is_supervised,
+                DataSource::App => is_supervised || job.objective == Objective::Grpo,
+                DataSource::Sources(_) => true,
+            };
+            if !suits {
+                let fault = format!("has no rows for train.objective = \"{}\"", job.objective);
+                return Err(
+                    setting.error(&fault, "set it to a data file, or remove train.objective")
+                );
+            }
             Ok(())
         },
         if_missing: Some("under [data], set train to a data file"),
@@ -219,6 +231,12 @@ pub(super) const KEYS: &[Key<DataSection>] = &[
         ],
         read: |data, setting| set(&mut data.train_on, setting.choice()),
         write: |data| text(data.train_on),
+        check: |data, setting, job| {
+            if data.train_on == TrainOn::All && job.objective != Objective::Sft {
+                return Err(setting.error("is only for supervised training", "remove it"));
+            }
+            Ok(())
+        },
         ..Key::PLAIN
     },
     Key {

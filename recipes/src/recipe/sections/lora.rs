@@ -8,7 +8,7 @@ use crate::Result;
 use crate::recipe::key::{
     JobKind, Key, is_share, list, number, positive, set, set_some, text, whole,
 };
-use crate::recipe::values::{Method, Targets};
+use crate::recipe::values::{Method, Objective, Targets};
 use crate::toml_file::Setting;
 
 /// What `lora.train_modules` may name.
@@ -89,7 +89,15 @@ pub(super) const KEYS: &[Key<LoraSection>] = &[
             set(&mut lora.dropout, setting.number("at least 0 and below 1", is_share))
         },
         write: |lora| number(lora.dropout),
-        check: needs_lora,
+        check: |lora, setting, job| {
+            if lora.dropout > 0.0 && matches!(job.objective, Objective::Dpo | Objective::Kto) {
+                let fault = "would add noise to every comparison with the reference";
+                return Err(
+                    setting.error(fault, "remove it; TRL also turns dropout off for DPO and KTO")
+                );
+            }
+            needs_lora(lora, setting, job)
+        },
         ..Key::PLAIN
     },
     Key {

@@ -4,6 +4,7 @@ mod data;
 mod hardware;
 mod lora;
 mod model;
+mod objectives;
 mod output;
 mod train;
 
@@ -11,14 +12,17 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use super::key::{JobKind, Key, Rival};
-use super::values::Method;
+use super::rewards::{self, Reward};
+use super::values::{Method, Objective};
 use crate::Result;
+use crate::toml_file::Choice;
 use crate::toml_file::Setting;
 
 pub use data::DataSection;
 pub use hardware::HardwareSection;
 pub use lora::LoraSection;
 pub use model::ModelSection;
+pub use objectives::{DpoSection, GrpoSection, KtoSection};
 pub use output::OutputSection;
 pub use train::TrainSection;
 
@@ -33,6 +37,14 @@ pub struct Recipe {
     pub lora: LoraSection,
     /// The optimizer and the length of the run.
     pub train: TrainSection,
+    /// The settings of DPO,
+    pub dpo: DpoSection,
+    /// of KTO,
+    pub kto: KtoSection,
+    /// and of GRPO.
+    pub grpo: GrpoSection,
+    /// What answers are scored by, in GRPO and in `eval --generate`.
+    pub rewards: Vec<Reward>,
     /// Where it runs.
     pub hardware: HardwareSection,
     /// Where the results go.
@@ -40,7 +52,7 @@ pub struct Recipe {
 }
 
 /// In the order of a saved recipe.
-const SECTIONS: [&dyn AnySection; 6] = [
+const SECTIONS: [&dyn AnySection; 9] = [
     &SectionTable {
         name: "model",
         keys: model::KEYS,
@@ -54,6 +66,24 @@ const SECTIONS: [&dyn AnySection; 6] = [
         keys: train::KEYS,
         of: |it| &it.train,
         of_mut: |it| &mut it.train,
+    },
+    &SectionTable {
+        name: "dpo",
+        keys: objectives::DPO_KEYS,
+        of: |it| &it.dpo,
+        of_mut: |it| &mut it.dpo,
+    },
+    &SectionTable {
+        name: "kto",
+        keys: objectives::KTO_KEYS,
+        of: |it| &it.kto,
+        of_mut: |it| &mut it.kto,
+    },
+    &SectionTable {
+        name: "grpo",
+        keys: objectives::GRPO_KEYS,
+        of: |it| &it.grpo,
+        of_mut: |it| &mut it.grpo,
     },
     &SectionTable {
         name: "hardware",
@@ -99,7 +129,7 @@ impl KnownKey {
     }
 }
 
-pub(super) fn names() -> [&'static str; 6] {
+pub(super) fn names() -> [&'static str; 9] {
     SECTIONS.map(AnySection::name)
 }
 
@@ -110,6 +140,10 @@ pub(super) fn read(settings: &ByKey, default_dir: PathBuf) -> Result<Recipe> {
         data: DataSection::default(),
         lora: LoraSection::default(),
         train: TrainSection::default(),
+        dpo: DpoSection::default(),
+        kto: KtoSection::default(),
+        grpo: GrpoSection::default(),
+        rewards: settings.get(rewards::KEY).map(Reward::list).transpose()?.unwrap_or_default(),
         hardware: HardwareSection::default(),
         output: OutputSection::new(default_dir),
     };
@@ -124,7 +158,10 @@ pub(super) fn read(settings: &ByKey, default_dir: PathBuf) -> Result<Recipe> {
 
 /// Each section of a saved recipe, by name.
 pub(super) fn write(recipe: &Recipe) -> impl Iterator<Item = (&'static str, toml::Table)> {
-    let applies = |name: &str| name != "lora" || recipe.train.method == Method::Lora;
+    let applies = |name: &str| match Objective::from_word(name) {
+        Some(objective) => objective == recipe.train.objective,
+        None => name != "lora" || recipe.train.method == Method::Lora,
+    };
     let sections = SECTIONS.into_iter().filter(move |section| applies(section.name()));
     sections.map(|section| (section.name(), section.write(recipe)))
 }
@@ -191,6 +228,7 @@ impl<S> AnySection for SectionTable<S> {
     fn check(&self, recipe: &Recipe, settings: &ByKey) -> Result<()> {
         let job = JobKind {
             method: recipe.train.method,
+            objective: recipe.train.objective,
             length: recipe.train.length,
             has_held_out_rows: recipe.data.eval.is_some(),
         };

@@ -18,12 +18,20 @@ pub struct OutputSection {
     pub save_every: SaveEvery,
     /// How many of the newest checkpoints stay.
     pub keep_checkpoints: usize,
+    /// How many held-out prompts the report shows the answers to.
+    pub samples: usize,
 }
 
 impl OutputSection {
     /// The defaults, for a run in `dir`.
     pub(super) fn new(dir: PathBuf) -> Self {
-        Self { dir, dtype: None, save_every: SaveEvery::Seconds(30 * 60), keep_checkpoints: 2 }
+        Self {
+            dir,
+            dtype: None,
+            save_every: SaveEvery::Seconds(30 * 60),
+            keep_checkpoints: 2,
+            samples: 3,
+        }
     }
 }
 
@@ -66,6 +74,13 @@ pub(super) const KEYS: &[Key<OutputSection>] = &[
         other_names: &["save_total_limit"],
         read: |output, setting| set(&mut output.keep_checkpoints, setting.whole(COUNT)),
         write: |output| whole(output.keep_checkpoints),
+        may_change_on_resume: true,
+        ..Key::PLAIN
+    },
+    Key {
+        name: "samples",
+        read: |output, setting| set(&mut output.samples, setting.whole(0..=64)),
+        write: |output| whole(output.samples),
         may_change_on_resume: true,
         ..Key::PLAIN
     },

@@ -5,18 +5,23 @@ use crate::recipe::key::{
     COUNT, Key, Rival, is_share, not_negative, number, positive, set, set_some, text, whole,
 };
 use crate::recipe::values::{
-    Length, LrSchedule, Method, OptimizerState, Precision, Update, Warmup,
+    Length, LrSchedule, Method, Objective, OptimizerState, Precision, Update, Warmup,
 };
 use crate::toml_file::{self, Setting};
 
 const LORA_LEARNING_RATE: f64 = 2e-4;
 const FULL_LEARNING_RATE: f64 = 1e-5;
+/// For the other objectives. The second is TRL's.
+const LORA_PREFERENCE_RATE: f64 = 1e-5;
+const FULL_PREFERENCE_RATE: f64 = 1e-6;
 
 /// The `[train]` section.
 #[derive(Clone, Debug, PartialEq)]
 pub struct TrainSection {
     /// What is trained.
     pub method: Method,
+    /// What it is trained for.
+    pub objective: Objective,
     /// `epochs` or `steps`.
     pub length: Length,
     /// Examples per optimizer step, over all workers.
@@ -51,6 +56,7 @@ impl Default for TrainSection {
     fn default() -> Self {
         Self {
             method: Method::Lora,
+            objective: Objective::Sft,
             length: Length::Epochs(1.0),
             batch_size: 16,
             learning_rate: LORA_LEARNING_RATE,
@@ -84,6 +90,21 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         ..Key::PLAIN
     },
     Key {
+        name: "objective",
+        other_names: &["rl", "stage", "rlhf_type"],
+        read: |train, setting| {
+            train.objective = setting.choice()?;
+            train.learning_rate = match (train.objective, train.method) {
+                (Objective::Sft, _) => train.learning_rate,
+                (_, Method::Lora) => LORA_PREFERENCE_RATE,
+                (_, Method::Full) => FULL_PREFERENCE_RATE,
+            };
+            Ok(())
+        },
+        write: |train| text(train.objective),
+        ..Key::PLAIN
+    },
+    Key {
         name: "epochs",
         other_names: &["num_epochs", "num_train_epochs"],
         read: |train, setting| {
@@ -114,6 +135,14 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         other_names: &["per_device_train_batch_size", "micro_batch_size", "global_batch_size"],
         read: |train, setting| set(&mut train.batch_size, setting.whole(COUNT)),
         write: |train| whole(train.batch_size),
+        check: |train, setting, _| {
+            if train.objective == Objective::Kto && train.batch_size < 2 {
+                let fault =
+                    "is too few for KTO, which compares each answer with another row's prompt";
+                return Err(setting.error(fault, "set it to 4 or more"));
+            }
+            Ok(())
+        },
         ..Key::PLAIN
     },
     Key {
@@ -191,6 +220,13 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         name: "update",
         read: |train, setting| set(&mut train.update, setting.choice()),
         write: |train| text(train.update),
+        check: |train, setting, _| {
+            if train.objective == Objective::Grpo && train.update == Update::Delayed {
+                let fault = "does not suit GRPO, whose answers wait for every update";
+                return Err(setting.error(fault, "remove it"));
+            }
+            Ok(())
+        },
         ..Key::PLAIN
     },
     Key {
@@ -198,6 +234,13 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         other_names: &["bf16", "fp16", "dtype", "torch_dtype", "mixed_precision"],
         read: |train, setting| set(&mut train.precision, setting.choice()),
         write: |train| text(train.precision),
+        check: |train, setting, _| {
+            if train.objective == Objective::Grpo && train.precision == Precision::Fp8 {
+                let fault = "does not suit GRPO, as each answer would depend on the others";
+                return Err(setting.error(fault, "set it to \"int8\" or \"bf16\""));
+            }
+            Ok(())
+        },
         ..Key::PLAIN
     },
     Key {
