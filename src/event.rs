@@ -5,13 +5,17 @@ use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
 use crate::job::Job;
 use crate::results::{Evaluation, StepReport, Trace};
 use rpipe_engine::Notice;
 use rpipe_recipes::hub::Progress;
 
-/// Something to show the user.
-#[derive(Clone, Copy, Debug)]
+/// Something to show the user. It is serialised as `rpipe finetune --json` prints it.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event<'a> {
     /// A file is on its way from the hub.
@@ -50,12 +54,14 @@ pub enum Event<'a> {
     #[non_exhaustive]
     Planned {
         /// What will run.
+        #[serde(flatten, serialize_with = "job_fields")]
         job: &'a Job,
     },
     /// Its steps begin. From now on it heeds its [`crate::StopHandle`] after each.
     #[non_exhaustive]
     Started {
         /// What runs.
+        #[serde(flatten, serialize_with = "job_fields")]
         job: &'a Job,
         /// How many steps are done already.
         done: u64,
@@ -68,6 +74,7 @@ pub enum Event<'a> {
         /// From 1.
         step: u64,
         /// What it came to.
+        #[serde(flatten)]
         report: &'a StepReport,
         /// Wall time since the step before.
         seconds: f64,
@@ -97,6 +104,7 @@ pub enum Event<'a> {
         /// How many steps the weights had taken.
         step: u64,
         /// What it came to.
+        #[serde(flatten)]
         evaluation: &'a Evaluation,
     },
     /// A checkpoint is on the disk.
@@ -113,16 +121,26 @@ pub enum Event<'a> {
     #[non_exhaustive]
     Ended {
         /// Where the time of the first steps went.
+        #[serde(rename = "summary", serialize_with = "as_text")]
         trace: &'a Trace,
+    },
+    /// Under `train.early_stopping`, the result will be an earlier step than the last.
+    #[non_exhaustive]
+    BestChosen {
+        /// That with the lowest held-out loss.
+        step: u64,
+        /// The last that was taken.
+        last_step: u64,
     },
     /// The saved result has been evaluated, as it is not quite the model that the run evaluated: it
     /// was rounded, or it is used on a base that training had quantised.
     #[non_exhaustive]
     ResultEvaluated {
         /// What it came to.
+        #[serde(flatten)]
         evaluation: &'a Evaluation,
     },
-    /// [`crate::merge`] is writing. From now on it heeds its [`crate::StopHandle`].
+    /// [`crate::merge`] or [`crate::export`] is writing. From now on it heeds its [`crate::StopHandle`].
     #[non_exhaustive]
     Merging {
         /// Bytes so far.
@@ -130,6 +148,16 @@ pub enum Event<'a> {
         /// Bytes in all, at most.
         total: u64,
     },
+}
+
+fn job_fields<S: Serializer>(job: &Job, serializer: S) -> Result<S::Ok, S::Error> {
+    let recipe = job.recipe().to_toml().parse::<toml::Table>().unwrap_or_default();
+    json!({ "steps": job.steps(), "summary": job.to_string(), "recipe": recipe })
+        .serialize(serializer)
+}
+
+fn as_text<S: Serializer>(trace: &Trace, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(trace)
 }
 
 impl<'a> Event<'a> {

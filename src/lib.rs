@@ -47,6 +47,7 @@ pub use burn;
 pub use commands::data::Data;
 pub use commands::doctor::{Diagnosis, DoctorOptions, doctor};
 pub use commands::evaluate::{AnswerEvaluation, EvaluateOptions, evaluate, evaluate_answers};
+pub use commands::export::{ExportOptions, export};
 pub use commands::merge::{MergeOptions, merge};
 pub use commands::plan::Plan;
 pub use commands::simulate::{SimulateOptions, Simulation, simulate};

@@ -24,6 +24,7 @@ CRATES = [
     "devices/standin/src",
     "engine/src",
     "offload/src",
+    "python/src",
     "recipes/src",
     "schedules/src",
 ]
@@ -32,7 +33,17 @@ MOST_LOOSE_FILES = {"src": 6, "engine/src": 6}
 # an inner type, or the twin of a type on another architecture.
 SHARED_NAMES = {
     *("Error", "Result", "Arguments", "NativeBf16", "Packed"),
-    *("Evaluation", "Example", "Model", "Recipe", "StepHandle", "StepReport", "Trace", "Trainer"),
+    *(
+        "Evaluation",
+        "Example",
+        "Job",
+        "Model",
+        "Recipe",
+        "StepHandle",
+        "StepReport",
+        "Trace",
+        "Trainer",
+    ),
 }
 TYPE = re.compile(r"^(?:pub(?:\([^)]*\))? )?(?:struct|enum|trait|type) (\w+)", re.MULTILINE)
 USE = re.compile(r"^(pub(?:\([^)]*\))? )?use ([^;]+);", re.MULTILINE)

@@ -1,4 +1,4 @@
-"""Apps on the Rust library: one with its own loop, and one with its own burn layers."""
+"""Apps on the library: one with its own loop, one with its own burn layers, and one in Python."""
 
 import itertools
 import json
@@ -7,7 +7,7 @@ import sys
 from functools import partial
 
 from benches.suite import pytorch, training
-from benches.suite.contest import Bench, Case, Sides, Turn
+from benches.suite.contest import Bench, Case, Sides, Turn, whole_command
 from benches.support import harness
 
 
@@ -53,7 +53,19 @@ def own_layers(width: int, examples: int, steps: int, bench: Bench) -> Sides:
     return Sides(lambda: side("rpipe"), lambda: side("burn"), "Plain burn", "examples")
 
 
+def from_python(job: training.Job, bench: Bench) -> Sides:
+    """Whole processes, of which one starts Python and imports the installed package."""
+    recipe = str(job.recipe(bench))
+    script = "import sys, rpipe; rpipe.finetune(sys.argv[1], overwrite=True)"
+    return Sides(
+        lambda: whole_command([sys.executable, "-c", script, recipe]),
+        lambda: whole_command([str(bench.rpipe), "finetune", recipe, "--overwrite"]),
+        "rpipe: the command",
+    )
+
+
 CASES = [
+    Case("python", "small", "135M, short chats", partial(from_python, training.SMALL_CHATS), 0.98),
     Case("loop", "small", "135M, short chats", partial(own_loop, training.SMALL_CHATS)),
     Case("loop", "large", "360M, long chats", partial(own_loop, training.LARGE_CHATS)),
     Case("layers", "small", "8 MLPs 128 wide, 64 a step", partial(own_layers, 128, 64, 100)),

@@ -113,7 +113,7 @@ REAL_KERNEL(ELEMENTWISE_THREADS, row_gate_backward, View<Real> dy, View<Real> ga
 
 // Mirrored in the Rust code, which has the formulas.
 struct GateCurve {
-    enum Function : u32 { SILU, SIGMOID, SIGMOID_OF_ROOT };
+    enum Function : u32 { SILU, SIGMOID, SIGMOID_OF_ROOT, INVERSE_ROOT };
     static constexpr float LEAST_UNDER_ROOT = 1e-6f;
 
     Function function;
@@ -127,6 +127,7 @@ struct GateCurve {
     DEVICE float value(float x) const {
         x *= inner;
         if (function == SILU) return outer * Silu::value(x);
+        if (function == INVERSE_ROOT) return x <= 0.0f ? 0.0f : outer * fast_inverse(sqrtf(x));
         return outer * sigmoid(function == SIGMOID ? x : signed_root(x));
     }
 
@@ -134,7 +135,7 @@ struct GateCurve {
         x *= inner;
         if (function == SILU) return outer * inner * Silu::slope(x);
         if (function == SIGMOID) return outer * inner * Sigmoid::slope(x);
-        if (fabsf(x) < LEAST_UNDER_ROOT) return 0.0f;
+        if (function == INVERSE_ROOT || fabsf(x) < LEAST_UNDER_ROOT) return 0.0f;
         const float root = signed_root(x);
         return outer * inner * Sigmoid::slope(root) * 0.5f * fast_inverse(fabsf(root));
     }

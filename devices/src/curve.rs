@@ -36,6 +36,8 @@ pub enum GateFunction {
     Sigmoid,
     /// `sigmoid(sign(x) · √max(|x|, 10⁻⁶))`.
     SigmoidOfRoot,
+    /// `1 / √x` above 0, and otherwise 0. No gradient passes through it.
+    InverseRoot,
 }
 
 impl GateFunction {

@@ -162,6 +162,8 @@ pub struct Needs {
     pub has_scaled_outputs: bool,
     /// Whether its adapter has dropout.
     pub has_dropout: bool,
+    /// Whether its adapter is DoRA's.
+    pub has_dora: bool,
     /// Whether it is trained or scored, rather than only decoded.
     pub has_backward: bool,
     /// Whether it generates text.
@@ -215,6 +217,7 @@ impl Needs {
             has_clamp: false,
             has_scaled_outputs: false,
             has_dropout: false,
+            has_dora: false,
             has_backward: true,
             decodes: false,
             is_full: false,

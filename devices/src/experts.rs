@@ -1,7 +1,7 @@
 //! The operands of a mixture's operations. Its tokens are sorted by expert on the device, and only the
 //! device knows how many each expert has, so the host never waits.
 
-use crate::{GateActivation, Matrix, Stack, Sums, Write};
+use crate::{GateActivation, Matrix, RowGroups, Stack, Sums, Write};
 
 /// In a table of indices, a place that holds none.
 pub const NO_INDEX: u32 = u32::MAX;
@@ -21,29 +21,6 @@ pub struct SortChoices {
     pub offsets: Matrix,
     /// Scratch, shaped as `slots`.
     pub picks: Matrix,
-}
-
-/// Runs of rows that each have weights of their own, such as the tokens of each expert.
-#[derive(Clone, Copy, Debug)]
-pub struct RowGroups {
-    /// u32 `[1, groups + 1]`, rising. Group `g` has the rows from `offsets[g]` up to the next offset.
-    pub offsets: Matrix,
-    /// The number of the operands' first row.
-    pub first: usize,
-    /// How many rows the operands have. A group's other rows are left out.
-    pub rows: usize,
-}
-
-impl RowGroups {
-    /// How many there are.
-    pub fn count(self) -> usize {
-        self.offsets.cols.saturating_sub(1)
-    }
-
-    /// Some of them.
-    pub fn range(self, groups: std::ops::Range<usize>) -> Self {
-        Self { offsets: self.offsets.col_range(groups.start..groups.end + 1), ..self }
-    }
 }
 
 /// For each group's rows, `out (+)= scale · a · b + bias`, with f32 sums. Other rows are left alone.

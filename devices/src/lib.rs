@@ -34,10 +34,12 @@ mod pci;
 mod precision;
 mod ram;
 pub mod random;
+mod row_groups;
 mod shapes;
 mod sparse;
 pub mod speed;
 #[cfg(feature = "burn")]
+mod sums;
 mod tensors;
 mod threaded;
 mod vectorized;
@@ -51,20 +53,20 @@ pub use device::{
     DeltaHeadSizes, Device, Marker, Needs, Nominal, Stream, StreamEvent, StreamRole, Tiling,
 };
 pub use error::{Error, Result};
-pub use experts::{
-    Clamp, ExpertActivation, ExpertGlu, GroupedMatMul, NO_INDEX, RowGroups, SortChoices,
-};
+pub use experts::{Clamp, ExpertActivation, ExpertGlu, GroupedMatMul, NO_INDEX, SortChoices};
 pub use host::{HostArena, HostBuffer};
 pub use host_memory::HostMemory;
 pub use memory::{ALIGN, BumpAllocator, DType, Matrix, MemoryOwner, Region, Stack, Write};
 pub use numa::Nodes;
 pub use op::{
     AttentionOperands, CONV_TAPS, LoraBackward, Op, Operand, Quantized, Rotation, Scaled,
-    SoftmaxTile, Sums, TopK,
+    SoftmaxTile, TopK,
 };
 pub use packing::Packing;
 pub use precision::Precision;
 pub use ram::available_memory;
+pub use row_groups::RowGroups;
 pub use sparse::{ChooseBlocks, KEY_BLOCK};
 #[cfg(feature = "burn")]
+pub use sums::Sums;
 pub use tensors::{TensorCode, TensorMemory};

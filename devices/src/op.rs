@@ -11,7 +11,7 @@ use crate::int8::{Int8MatMul, Int8Rows, Int8Weights};
 use crate::{
     ChooseBlocks, DType, DeltaRuleGradients, DeltaRuleOperands, ExpertGlu, GateActivation,
     GateCurve, GroupOp, GroupedMatMul, Matrix, Packing, Precision, RowGroups, SortChoices, Stack,
-    Write,
+    Sums, Write,
 };
 
 /// An operation and its operands.
@@ -193,18 +193,6 @@ pub enum Op {
     /// `out[r][c] (+)= x[r][c] / (1 − probability)` where
     /// `random::unit(key, (first_row + r) · cols + c) ≥ probability`, and `(+)= 0` elsewhere.
     Dropout { out: Matrix, x: Matrix, probability: f32, key: u64, first_row: u64, write: Write },
-}
-
-/// What a matmul's sums must be kept in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sums {
-    /// f32.
-    F32,
-    /// f16 will do, which doubles a GeForce card's rate. Only if the factors and the output are f16.
-    F16,
-    /// f32, where `a` has a few tokens and `b` is transposed weights. The CPU then reads those in place,
-    /// and sums in another order. As ever there, no row of `a` changes another's result.
-    FewRows,
 }
 
 impl Sums {

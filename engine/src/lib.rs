@@ -19,6 +19,7 @@ mod batch;
 mod border;
 mod error;
 mod families;
+mod gguf;
 #[cfg(feature = "burn")]
 pub mod layers;
 mod model;
@@ -30,13 +31,15 @@ mod units;
 mod weights;
 
 pub use adapters::files::{Adapter, Base};
-pub use adapters::lora::{Lora, Method, Tables, TargetModules};
+pub use adapters::lora::{Lora, Method, Tables, TargetModules, TokenRows};
 pub use arch::Architecture;
 pub use batch::Example;
 pub use error::{Error, Result};
 pub use error::{human_budget, human_bytes};
+pub use gguf::format::{GgufMetadata, GgufType, GgufValue};
 pub use model::Model;
 pub use model::checks::RESUME_AS_SAVED;
+pub use model::gguf::GgufExport;
 pub use model::loaded::LoadedModel;
 pub use model::merge::Merge;
 pub use planning::advice::Change;

@@ -39,6 +39,6 @@ impl TrainSection {
             LrSchedule::Linear => total_steps.saturating_sub(done) as f64 / decay,
             LrSchedule::Cosine => 0.5 * (1.0 + (PI * ((done - warmup) as f64 / decay)).cos()),
         };
-        self.learning_rate * factor
+        self.learning_rate * (self.min_lr_ratio + (1.0 - self.min_lr_ratio) * factor)
     }
 }

@@ -13,8 +13,8 @@ use crate::{Columns, Error, ModelSection, Result, SavedFile, model_config, saved
 
 /// A model's tokenizer, template and generation config.
 pub struct Prompter {
-    tokenizer: Tokenizer,
-    format: PromptFormat,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) format: PromptFormat,
     generation: Map<String, Value>,
     ends: Vec<u32>,
 }
@@ -28,7 +28,8 @@ impl Prompter {
                 "copy the model's tokenizer files there; transformers' save_pretrained writes them",
             ));
         }
-        let tokenizer = Tokenizer::load_for(folder, model_folder)?;
+        let tokenizer =
+            Tokenizer::load_for(folder, model_folder)?.with_tokens(&model.add_tokens)?;
         let sources = Sources::find(model, folder)?;
         let format = on_deep_stack(|| PromptFormat::new(sources.as_ref(), model, &tokenizer))?;
         let generation = generation_config(folder, model_folder, tokenizer.eos)?;
@@ -109,7 +110,7 @@ impl Prompter {
 }
 
 /// Runs a template on a thread with [`STACK_BYTES`].
-fn on_deep_stack<T: Send>(run: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+pub(crate) fn on_deep_stack<T: Send>(run: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, run);
         let thread = thread.map_err(|cause| Error::no_thread(&cause).caused_by(&cause))?;

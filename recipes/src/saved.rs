@@ -1,6 +1,7 @@
 //! The files that are saved beside trained weights: the tokenizer's, the template, and the configs,
 //! each changed to say what the run used.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
@@ -41,12 +42,12 @@ impl SavedFile {
     }
 }
 
-/// The folder's tokenizer files, with `templates` in place of the model's own. With an `eos_token`
-/// there is a generation config too, as an adapter's base does not stop at that token.
+/// The folder's tokenizer files, with `templates` in place of the model's own. They gain a `model`'s tokens. With
+/// its `eos_token` there is a generation config too, as an adapter's base does not stop at that token.
 pub(crate) fn tokenizer_files(
     folder: &Path,
     templates: Option<&Sources>,
-    eos_token: Option<&str>,
+    model: Option<&ModelSection>,
 ) -> Result<Vec<SavedFile>> {
     let mut files =
         SavedFile::copies(folder, tokenizer::FILES.into_iter().filter(|&n| n != CONFIG))?;
@@ -69,19 +70,65 @@ pub(crate) fn tokenizer_files(
         }
         None => {}
     }
-    if let Some(spelling) = eos_token {
+    if let Some(model) = model.filter(|it| !it.add_tokens.is_empty()) {
+        list_added_tokens(model, folder, &mut files, &mut config)?;
+    }
+    if let Some(model) = model
+        && let Some(spelling) = model.eos_token.as_deref()
+    {
         config.insert("eos_token".into(), spelling.into());
         if let Some(file) = files.iter_mut().find(|file| file.name == SPECIAL_TOKENS) {
             let mut tokens = read_object(folder, SPECIAL_TOKENS)?;
             tokens.insert("eos_token".into(), spelling.into());
             *file = SavedFile::json(SPECIAL_TOKENS, tokens);
         }
-        files.push(generation_config(folder, Tokenizer::load(folder)?.id_of_eos(spelling)?)?);
+        files.push(generation_config(
+            folder,
+            Tokenizer::for_model(model, folder)?.id_of_eos(spelling)?,
+        )?);
     }
     if !config.is_empty() {
         files.push(SavedFile::json(CONFIG, config));
     }
     Ok(files)
+}
+
+/// Writes all added tokens into `tokenizer.json`, which numbers them by their order, and into any list that
+/// its `config` has.
+fn list_added_tokens(
+    model: &ModelSection,
+    folder: &Path,
+    files: &mut [SavedFile],
+    config: &mut Map<String, Value>,
+) -> Result<()> {
+    let added =
+        BTreeMap::from_iter(Tokenizer::for_model(model, folder)?.inner.get_added_tokens_decoder());
+    if let Some(listed) = config.get_mut("added_tokens_decoder") {
+        *listed = json!(added);
+    }
+    let numbered = |(id, token)| {
+        let mut token = json!(token);
+        token["id"] = json!(id);
+        token
+    };
+    let mut main = read_object(folder, tokenizer::MAIN)?;
+    main.insert("added_tokens".into(), added.iter().map(numbered).collect());
+    if let Some(file) = files.iter_mut().find(|file| file.name == tokenizer::MAIN) {
+        *file = SavedFile::json(tokenizer::MAIN, main);
+    }
+    Ok(())
+}
+
+/// The ids of `model.add_tokens` for the model in `folder`.
+pub fn added_token_ids(model: &ModelSection, folder: &Path) -> Result<Vec<u32>> {
+    let tokenizer = Tokenizer::for_model(model, folder)?;
+    Ok(model.add_tokens.iter().filter_map(|it| tokenizer.inner.token_to_id(it)).collect())
+}
+
+/// How the tokenizer in `folder` spells those of `ids` that it has. The model's config is in `model_folder`.
+pub fn token_spellings(folder: &Path, model_folder: &Path, ids: &[u32]) -> Result<Vec<String>> {
+    let tokenizer = Tokenizer::load_for(folder, model_folder)?;
+    Ok(ids.iter().filter_map(|id| tokenizer.inner.id_to_token(*id)).collect())
 }
 
 /// The files of a multimodal model's processor. It reads its template from a file of its own, which
@@ -103,18 +150,25 @@ pub(crate) fn processor_files(
 }
 
 /// The files that describe a whole model, whose weights are floats.
-pub(crate) fn config_files(folder: &Path, eos_token: Option<&str>) -> Result<Vec<SavedFile>> {
+pub(crate) fn config_files(
+    folder: &Path,
+    model: &ModelSection,
+    grown: Option<usize>,
+) -> Result<Vec<SavedFile>> {
     let original = read_object(folder, MODEL_CONFIG)?;
     let mut config = original.clone();
     model_config::remove_quantization(&mut config);
-    let Some(spelling) = eos_token else {
+    if let Some(size) = grown {
+        model_config::set(&mut config, "vocab_size", size.into());
+    }
+    let Some(spelling) = &model.eos_token else {
         let mut files = SavedFile::copies(folder, [MODEL_CONFIG, GENERATION_CONFIG])?;
         if config != original {
             files[0] = SavedFile::json(MODEL_CONFIG, config);
         }
         return Ok(files);
     };
-    let eos = Tokenizer::load(folder)?.id_of_eos(spelling)?;
+    let eos = Tokenizer::for_model(model, folder)?.id_of_eos(spelling)?;
     model_config::set(&mut config, EOS_ID, eos.into());
     Ok(vec![SavedFile::json(MODEL_CONFIG, config), generation_config(folder, eos)?])
 }

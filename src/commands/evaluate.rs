@@ -26,7 +26,8 @@ use crate::saved::reference::ModelReference;
 use crate::train::trainer::{self, Trainer};
 
 /// How [`evaluate`] works. Start from the default, and set what should differ.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct EvaluateOptions {
     /// Changes to the recipe, of the form `section.key=value`, such as another `data.eval`.

@@ -2,21 +2,22 @@
 
 use std::path::{Path, PathBuf};
 
-use rpipe_engine::{Architecture, LoadedModel, Merge, Precision, human_budget, human_bytes};
-use rpipe_recipes::{SavedFile, set_dtype};
+use rpipe_recipes::set_dtype;
+use serde::Deserialize;
 
+use super::merging::{self, MergedStructure};
 use crate::error::{Error, Result};
 use crate::event::{Event, StopHandle};
 use crate::report::card::{FolderKind, Gap, ModelCard};
 use crate::resolve::machine;
-use crate::saved::draft::{self, Draft};
+use crate::saved::draft::Draft;
 use crate::saved::find::Saved;
-use crate::saved::history::History;
 use crate::saved::reference::ModelReference;
 use crate::train::trainer;
 
 /// How [`merge`] works. Start from the default, and set what should differ.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct MergeOptions {
     /// The folder or the hub name of the base model, in place of the one that the adapter names.
@@ -26,6 +27,7 @@ pub struct MergeOptions {
     /// Whether to add the adapter to the base as `model.quantize` rounded it in training.
     pub quantized_base: bool,
     /// Ends the merge with an error, and leaves nothing on the disk.
+    #[serde(skip)]
     pub stop: StopHandle,
 }
 
@@ -43,23 +45,25 @@ pub fn merge(
     mut observer: impl FnMut(Event),
 ) -> Result<()> {
     let folder = folder.as_ref();
+    if folder.extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf")) {
+        let problem = "merge writes a Hugging Face folder, and not a GGUF file";
+        return Err(Error::setup(problem, "use rpipe export, with the same --out"));
+    }
     check_unused(folder)?;
     let dtype = options.dtype.as_deref().map(str::parse).transpose()?.and_then(machine::float_type);
     let trained = ModelReference::find(run.as_ref(), options.base.as_deref(), &[], &mut observer)?;
-    let (Some(adapter), Some(saved)) = (trained.open_adapter()?, &trained.saved) else {
+    if trained.adapter.is_none() {
         return Err(Error::setup(
             format!("{} has no adapter to merge", run.as_ref().display()),
             format!("use {} as it is: it is a whole Hugging Face model", trained.settings.path),
         ));
-    };
-    let mut history = saved.history();
-    check_finite(saved, &history)?;
-    let config = Architecture::read(trained.base.path())?;
-    let is_multimodal = config.is_multimodal;
-    let mut model = LoadedModel::structure(config, Some(&adapter), Precision::F32)?;
-    let mut gap = trained.recipe.as_ref().and_then(|recipe| Gap::of_adapter(recipe, &model));
+    }
+    let mut history = trained.saved.as_ref().map(Saved::history).unwrap_or_default();
+    let structure = MergedStructure::of(&trained, options.quantized_base)?;
+    let is_multimodal = structure.model.architecture().is_multimodal;
+    let mut gap =
+        trained.recipe.as_ref().and_then(|recipe| Gap::of_adapter(recipe, &structure.model));
     if options.quantized_base {
-        model = model.quantized(trained.base_packing()?)?;
         gap = None;
         history.as_saved = None;
     }
@@ -69,11 +73,13 @@ pub fn merge(
         gap = Some(Gap::OtherBase);
         history.as_saved = None;
     }
-    let mut merge = Merge::new(LoadedModel::open(model, base, Some(adapter))?, dtype)?;
+    let mut merge = structure.open(base, dtype, &mut observer)?;
 
     let ModelReference { recipe, settings, tokenizer, base, .. } = &trained;
-    let changes = merge.unties().then(|| ("tie_word_embeddings".into(), false.into()));
-    let changes = changes.into_iter().collect();
+    let untied = merge.unties().then(|| ("tie_word_embeddings".into(), false.into()));
+    let grown =
+        merge.architecture().grown_vocabulary().map(|size| ("vocab_size".into(), size.into()));
+    let changes = untied.into_iter().chain(grown).collect();
     let mut files = rpipe_recipes::merged_files(settings, tokenizer, base.path(), changes)?;
     set_dtype(&mut files, trainer::torch_name(merge.dtype()));
     let recipe = recipe.as_ref();
@@ -89,47 +95,10 @@ pub fn merge(
         .file(),
     );
     let total = merge.bytes();
-    make_room(folder, total, &files)?;
-    merge.loaded().notices().iter().for_each(|notice| observer(Event::warning(notice)));
-
-    let mut progress = |done| {
-        observer(Event::Merging { done, total });
-        if options.stop.is_asked() {
-            return Err(rpipe_engine::Error::Fault("the merge was stopped".into()));
-        }
-        Ok(())
-    };
+    merging::make_room(folder, total, &files)?;
+    let mut progress = merging::progress(total, &options.stop, &mut observer);
     progress(0)?;
     Draft::write(folder, &files, |aside| merge.write(aside, &mut progress))?.commit()
-}
-
-/// A checkpoint's last training loss is of the weights before it, and may be one bad batch's.
-fn check_finite(saved: &Saved, history: &History) -> Result<()> {
-    if !(history.ends_not_finite() || history.has_diverged() && !saved.is_checkpoint()) {
-        return Ok(());
-    }
-    Err(Error::setup(
-        format!("the loss of {} is not finite: its run has diverged", saved.folder.display()),
-        "merge an earlier checkpoint, or train again with a lower train.learning_rate",
-    ))
-}
-
-/// Clears away what killed merges left, and refuses a disk that still cannot hold this one.
-fn make_room(folder: &Path, weights: u64, files: &[SavedFile]) -> Result<()> {
-    let absolute = std::path::absolute(folder).unwrap_or_else(|_| folder.into());
-    absolute.parent().into_iter().for_each(draft::sweep_abandoned);
-    let needed = weights + files.iter().map(|file| file.contents.len() as u64).sum::<u64>();
-    let free = rpipe_offload::free_space(&absolute)?;
-    if needed <= free {
-        return Ok(());
-    }
-    let needed = human_bytes(needed);
-    let free = human_budget(free);
-    let shown = folder.display();
-    Err(Error::setup(
-        format!("the merged model needs {needed} on the disk of {shown}, which has {free} free"),
-        "free some space there, or give --out a folder on another disk",
-    ))
 }
 
 /// Asked first, so that no download or work comes before the refusal.

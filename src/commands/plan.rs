@@ -37,18 +37,36 @@ impl Plan {
         Self::at(&TargetMachine::Here(workers), recipe, &mut observer)
     }
 
-    /// For another machine: a built-in name such as `8x4090`, or the path of a machine file. That
+    /// For another machine: a built-in name such as `8x4090` or `4090+3090`, or the path of a machine file. That
     /// replaces `hardware.devices`; the recipe's caps still hold.
     pub fn for_machine(
         recipe: &Recipe,
         machine: &str,
+        observer: impl FnMut(Event),
+    ) -> Result<Self> {
+        Self::for_profile(recipe, MachineProfile::find(machine)?, observer)
+    }
+
+    /// The same with so much RAM installed, such as `64GiB`, of which the system keeps a part.
+    pub fn for_machine_with_ram(
+        recipe: &Recipe,
+        machine: &str,
+        ram: &str,
+        observer: impl FnMut(Event),
+    ) -> Result<Self> {
+        Self::for_profile(
+            recipe,
+            MachineProfile::find(machine)?.with_installed_ram(ram.parse()?)?,
+            observer,
+        )
+    }
+
+    fn for_profile(
+        recipe: &Recipe,
+        machine: MachineProfile,
         mut observer: impl FnMut(Event),
     ) -> Result<Self> {
-        let plan = Self::at(
-            &TargetMachine::Described(MachineProfile::find(machine)?),
-            recipe,
-            &mut observer,
-        )?;
+        let plan = Self::at(&TargetMachine::Described(machine), recipe, &mut observer)?;
         if plan.estimate.needs_offload_dir() && recipe.0.hardware.offload_dir.is_none() {
             let help = format!(
                 "set it to a folder with {} free",

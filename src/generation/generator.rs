@@ -83,6 +83,7 @@ impl Generator {
             folder: reference.base.path().into(),
             adapter: reference.open_adapter()?,
             packing: options.quantized_base.then(|| reference.base_packing()).transpose()?,
+            more_tokens: Vec::new(),
         };
         Ok(Self {
             model: DecodingModel::new(files, hardware)?,

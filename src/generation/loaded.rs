@@ -21,6 +21,8 @@ pub(crate) struct ModelFiles {
     pub adapter: Option<Adapter>,
     /// What the base is to be quantised to.
     pub packing: Option<Packing>,
+    /// Tokens that prompts may have, though the model's files lack them.
+    pub more_tokens: Vec<u32>,
 }
 
 /// A model that is loaded once it is known how much text it is for, and again if it must take more.
@@ -48,10 +50,10 @@ pub(crate) struct TextSize {
 impl DecodingModel {
     /// Refuses an adapter or a device that does not suit the model. No weight is read.
     pub fn new(files: ModelFiles, mut hardware: DecodingHardware) -> Result<Self> {
-        let ModelFiles { folder, adapter, packing } = files;
+        let ModelFiles { folder, adapter, packing, more_tokens } = files;
         let DecodingHardware { workers, precision, budgets } = &mut hardware;
-        let mut model =
-            LoadedModel::structure(Architecture::read(&folder)?, adapter.as_ref(), *precision)?;
+        let architecture = Architecture::read(&folder)?.with_tokens(&more_tokens)?;
+        let mut model = LoadedModel::structure(architecture, adapter.as_ref(), *precision)?;
         if let Some(packing) = packing {
             model = model.quantized(packing)?;
         }

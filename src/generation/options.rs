@@ -16,7 +16,8 @@ const STAGING_BYTES: u64 = 64 << 20;
 const PROCESS_BYTES: u64 = 192 << 20;
 
 /// How [`generate`](crate::generate) or a [`Generator`](crate::Generator) works. Start from the default, and set what should differ.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GenerateOptions {
     /// The system prompt, in place of the run's `data.system`. An empty one is none.

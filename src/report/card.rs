@@ -208,7 +208,16 @@ fn length(history: &History) -> String {
     })
 }
 
-fn usage(ModelCard { kind, is_multimodal, .. }: ModelCard, hub_name: Option<&str>) -> String {
+fn usage(
+    ModelCard { kind, is_multimodal, model, .. }: ModelCard,
+    hub_name: Option<&str>,
+) -> String {
+    let resize = if model.add_tokens.is_empty() {
+        ""
+    } else {
+        "tokens = len(AutoTokenizer.from_pretrained(path))\n\
+         base.resize_token_embeddings(max(tokens, base.get_input_embeddings().num_embeddings))\n"
+    };
     let class = if is_multimodal { "AutoModelForImageTextToText" } else { "AutoModelForCausalLM" };
     let classes = format!("from transformers import {class}, AutoTokenizer");
     let (import, model) = match kind {
@@ -221,7 +230,7 @@ fn usage(ModelCard { kind, is_multimodal, .. }: ModelCard, hub_name: Option<&str
         FolderKind::Adapter => (
             format!("from peft import PeftModel\n{classes}"),
             format!(
-                "base = {class}.from_pretrained(\"{}\")\nmodel = PeftModel.from_pretrained(base, path)",
+                "base = {class}.from_pretrained(\"{}\")\n{resize}model = PeftModel.from_pretrained(base, path)",
                 hub_name.unwrap_or("path/to/the/base/model")
             ),
         ),

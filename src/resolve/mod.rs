@@ -1,5 +1,6 @@
 //! From a recipe to a job: the model, the data, the devices, the budgets and the plan.
 
+mod added_tokens;
 pub mod bench_hooks;
 pub mod budgets;
 pub mod data;

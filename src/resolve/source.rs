@@ -1,12 +1,12 @@
 //! The model that a recipe names, and what is trained of it. No weight is read.
 
 use rpipe_engine::{
-    Adapter, Architecture, Base, Lora, Method, Model, Packing, Tables, TargetModules,
+    Adapter, Architecture, Base, Lora, Method, Model, Packing, Tables, TargetModules, TokenRows,
 };
 use rpipe_recipes::hub::{Hub, ModelFolder};
 use rpipe_recipes::{Limits, Quantize, Recipe};
 
-use super::inherit;
+use super::{added_tokens, inherit};
 use crate::error::{Error, Result};
 use crate::event::Event;
 
@@ -26,6 +26,8 @@ pub(crate) struct ModelSource {
     pub folder: ModelFolder,
     pub base: Base,
     architecture: Architecture,
+    /// Those of `model.add_tokens`.
+    token_ids: Vec<u32>,
     /// The adapter to continue.
     pub start: Option<Adapter>,
     pub limits: Limits,
@@ -47,13 +49,15 @@ impl ModelSource {
         }
         recipe.model.template_date = Some(recipe.model.template_date());
         let config = Architecture::read(folder.path())?;
-        let limits = Limits { vocab_size: config.vocabulary, context_length: config.context };
         let start = recipe.lora.from.as_deref().map(|it| Adapter::open(it, &config)).transpose()?;
-        Ok(Self { recipe, folder, base, architecture: config, start, limits })
+        let token_ids = added_tokens::settle(&mut recipe, folder.path(), &config, start.as_ref())?;
+        let config = config.with_tokens(&token_ids)?;
+        let limits = Limits { vocab_size: config.vocabulary, context_length: config.context };
+        Ok(Self { recipe, folder, base, architecture: config, token_ids, start, limits })
     }
 
     pub(super) fn model(&self, purpose: ModelUse) -> Result<Model> {
-        let Self { recipe, start, .. } = self;
+        let Self { recipe, start, token_ids, .. } = self;
         let config = self.architecture.clone();
         let model = match (purpose, recipe.train.method) {
             (ModelUse::Evaluation | ModelUse::Answering(_), _) if start.is_none() => {
@@ -63,15 +67,17 @@ impl ModelSource {
                 let as_it_is = rpipe_recipes::LoraSection {
                     rank: None,
                     alpha: None,
+                    use_rslora: None,
+                    use_dora: None,
                     dropout: 0.0,
                     targets: None,
                     train_modules: Vec::new(),
                     ..recipe.lora.clone()
                 };
-                adapted_model(config, &as_it_is, start.as_ref())?
+                adapted_model(config, &as_it_is, token_ids, start.as_ref())?
             }
             (_, rpipe_recipes::Method::Lora) => {
-                adapted_model(config, &recipe.lora, start.as_ref())?
+                adapted_model(config, &recipe.lora, token_ids, start.as_ref())?
             }
             (_, rpipe_recipes::Method::Full) => Model::new(config, Method::Full)?,
         };
@@ -87,6 +93,7 @@ impl ModelSource {
 fn adapted_model(
     config: Architecture,
     wanted: &rpipe_recipes::LoraSection,
+    token_ids: &[u32],
     start: Option<&Adapter>,
 ) -> Result<Model> {
     let targets = match wanted.targets() {
@@ -95,7 +102,16 @@ fn adapted_model(
     };
     let dropout = wanted.dropout;
     let tables = Tables::named(&wanted.train_modules);
-    let lora = Lora { dropout, targets, tables, ..Lora::new(wanted.rank(), wanted.alpha()) };
+    let token_rows = TokenRows { ids: token_ids.into(), of_head: !config.is_tied() };
+    let lora = Lora {
+        dropout,
+        targets,
+        tables,
+        use_rslora: wanted.use_rslora == Some(true),
+        use_dora: wanted.use_dora == Some(true),
+        token_rows: (!token_ids.is_empty()).then_some(token_rows),
+        ..Lora::new(wanted.rank(), wanted.alpha())
+    };
     let Some(start @ Adapter { rank, alpha, tables: held, .. }) = start else {
         return Ok(Model::new(config, Method::Lora(lora))?);
     };
@@ -119,6 +135,10 @@ fn adapted_model(
         ("rank", rank.to_string())
     } else if wanted.alpha.is_some_and(|wanted| wanted != *alpha) {
         ("alpha", alpha.to_string())
+    } else if wanted.use_rslora == Some(!start.use_rslora) {
+        ("use_rslora", start.use_rslora.to_string())
+    } else if wanted.use_dora == Some(!start.use_dora) {
+        ("use_dora", start.use_dora.to_string())
     } else if as_written.is_some_and(|it| it.target_names() != names) {
         ("targets", names.join(", "))
     } else {

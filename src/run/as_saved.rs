@@ -16,7 +16,8 @@ use crate::recipe::Recipe;
 use crate::report::card::{FolderKind, Gap, ModelCard};
 use crate::results::Evaluation;
 use crate::rewards::Rewards;
-use crate::saved::history::History;
+use crate::saved::history::{History, read_history};
+use crate::saved::provenance::Provenance;
 use crate::train::trainer::{self, Trainer};
 
 /// How the result differs from what the job's evaluations ran on. A whole model is in `saved_type`.
@@ -30,7 +31,17 @@ pub(super) fn gap(job: &Job, saved_type: DType) -> Option<Gap> {
     Gap::of_precision(&recipe.0).or(is_rounded.then_some(Gap::Rounded))
 }
 
-pub(super) fn card(job: &Job, history: &History, gap: Option<Gap>) -> SavedFile {
+/// It tells of the steps in the `run`'s history that led to the result.
+pub(super) fn card(
+    job: &Job,
+    run: &Path,
+    history: &History,
+    result: &Provenance,
+    gap: Option<Gap>,
+) -> SavedFile {
+    let mut until_best = result.best_step.map(|step| read_history(run, step).unwrap_or_default());
+    until_best.iter_mut().for_each(|it| it.as_saved = result.as_saved);
+    let history = until_best.as_ref().unwrap_or(history);
     let recipe = job.recipe();
     let kind = if recipe.trains_adapter() { FolderKind::Adapter } else { FolderKind::Model };
     let is_multimodal = job.estimate.plan.model.architecture().is_multimodal;

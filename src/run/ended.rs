@@ -62,9 +62,10 @@ impl EndedRun<'_> {
     fn record(&mut self, result: &Path, evaluation: &Evaluation) {
         let Self { job, folder, history, provenance, tell, .. } = self;
         tell(Event::ResultEvaluated { evaluation });
-        history.as_saved = Some(Evaluated::new(job.steps(), evaluation));
+        history.as_saved =
+            Some(Evaluated::new(provenance.best_step.unwrap_or(history.steps()), evaluation));
         provenance.as_saved = history.as_saved;
-        let card = as_saved::card(job, history, self.gap);
+        let card = as_saved::card(job, folder.path(), history, provenance, self.gap);
         provenance.card = Some(card::checksum(&card.contents));
         folder.rewrite(result, &provenance.file(), *tell);
         folder.rewrite(result, &card, *tell);

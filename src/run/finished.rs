@@ -16,7 +16,7 @@ use crate::resolve::source::ModelSource;
 use crate::saved::checkpoints::Checkpoints;
 use crate::saved::find::Saved;
 use crate::saved::fingerprint::{self, Inputs};
-use crate::saved::history::{History, read_history};
+use crate::saved::history::History;
 use crate::train::trainer;
 
 /// A held-out loss that rises by this share of its start is worth a warning.
@@ -106,7 +106,8 @@ pub(super) fn look_again(
             "to train on the new data, pass --overwrite or set another output.dir",
         ));
     }
-    let was = Saved::at(&result).provenance.fingerprint;
+    let saved = Saved::at(&result);
+    let was = &saved.provenance.fingerprint;
     if !was.is_null() {
         let inputs = Inputs {
             model_folder: source.folder.path(),
@@ -114,11 +115,11 @@ pub(super) fn look_again(
             adapter: source.start.as_ref(),
             dataset: Some(dataset),
         };
-        inputs.check(&was, &result, observer)?;
+        inputs.check(was, &result, observer)?;
     }
     // What a kill has left only takes up room.
     let _ = folder.tidy();
-    match fault(recipe, &read_history(folder.path(), u64::MAX).unwrap_or_default()) {
+    match fault(recipe, &saved.history()) {
         Some(fault) => Err(fault.error(&format!("do not use {shown}"))),
         None => Ok(Outcome::Finished { result }),
     }

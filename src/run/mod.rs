@@ -23,7 +23,7 @@ use rpipe_recipes::{Devices, Objective};
 use self::folder::RunFolder;
 use self::outcome::{EarlierRun, Outcome};
 use self::resume::FoundRun;
-use self::training::{Learner, TrainingLoop};
+use self::training::{Learner, LoopEnd, TrainingLoop};
 use crate::error::{Error, ErrorKind, Restart, Result};
 use crate::event::{Event, StopHandle, Tell};
 use crate::job::Job;
@@ -181,13 +181,23 @@ impl Run {
             metrics,
             tell,
         );
-        let outcome = watched(&watchdog, tell, &self.stop, || {
+        let end = watched(&watchdog, tell, &self.stop, || {
             training.run(&self.stop).map_err(|cause| match training.salvage() {
                 Some(loss) => Restart::new(&self.recipe, job, workers, &loss)
                     .offer(cause, self.restart.as_ref()),
                 None => cause,
             })
         })?;
+        let (training, outcome) = match end {
+            LoopEnd::Done(outcome) => (training, outcome),
+            LoopEnd::ReturnTo(step) => {
+                drop(watchdog);
+                training.return_to(step, &self.stop, |checkpoint| {
+                    let weights = trainer::fetch_weights(&job.recipe().0, &job.folder, observer)?;
+                    Trainer::for_training(job, &weights, Some(checkpoint), &mut |_| {})
+                })?
+            }
+        };
         let ended = training.end();
         if let Outcome::Finished { result } = &outcome {
             ended.look_at_result(result, &self.recipe, &mut self.rewards, &self.stop);

@@ -39,7 +39,8 @@ pub(super) fn find(
     let mut earlier = None;
     if let Some(result) = &extends {
         let was = earlier.insert(recipe.take_over(&folder.recipe_file())?);
-        if was.train.length == recipe.train.length && saved_type(was) == saved_type(&recipe) {
+        let end = |it: &Recipe| (it.train.length, it.train.early_stopping, saved_type(it));
+        if end(was) == end(&recipe) {
             return Ok((recipe, FoundRun::Finished(result.clone())));
         }
     }
@@ -96,13 +97,15 @@ impl Resumption {
                     anew,
                 ));
             }
-            Some(step) if step < was => observer(Event::Warning {
-                problem: &format!(
-                    "the run kept no checkpoint of its end, so steps {} to {was} are taken again",
-                    step + 1
-                ),
-                help: &anew,
-            }),
+            Some(step) if step < was && earlier.train.early_stopping.is_none() => {
+                observer(Event::Warning {
+                    problem: &format!(
+                        "the run kept no checkpoint of its end, so steps {} to {was} are taken again",
+                        step + 1
+                    ),
+                    help: &anew,
+                })
+            }
             Some(_) => {}
         }
         Ok(())

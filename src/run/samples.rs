@@ -59,7 +59,13 @@ pub(super) fn answers(
     let answer = |folder: &Path, adapter: Option<&Path>| {
         let architecture = Architecture::read(folder)?;
         let adapter = adapter.map(|it| Adapter::open(it, &architecture)).transpose()?;
-        let files = ModelFiles { folder: folder.into(), adapter, packing: None };
+        let last_token = job.estimate.plan.model.architecture().vocabulary as u32 - 1;
+        let files = ModelFiles {
+            folder: folder.into(),
+            adapter,
+            packing: None,
+            more_tokens: vec![last_token],
+        };
         let mut model = DecodingModel::new(files, options::hardware(&options, &mut |_| {})?)?;
         greedy(&mut model, folder, prompter, &prompts, |began| {
             began.elapsed() < time && !stop.is_asked()

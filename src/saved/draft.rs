@@ -8,7 +8,7 @@ use rpipe_engine::Folder;
 use rpipe_recipes::SavedFile;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
-use tempfile::TempDir;
+use tempfile::{TempDir, TempPath};
 
 use crate::error::{Error, Result};
 
@@ -72,6 +72,18 @@ impl Draft {
             sync_folder(self.aside.path())?;
             fs::rename(self.aside.path(), &self.place)?;
             self.aside.disable_cleanup(true);
+            self.place.parent().map_or(Ok(()), sync_folder)
+        };
+        commit().map_err(|cause| unsaved(&self.place, &cause))
+    }
+
+    /// Moves each of its files beside its place, the last first. None may be there.
+    pub fn commit_files(self) -> Result<()> {
+        let commit = || {
+            for name in self.names().iter().rev() {
+                let written = TempPath::try_from_path(self.aside.path().join(name))?;
+                written.persist_noclobber(self.place.with_file_name(name))?;
+            }
             self.place.parent().map_or(Ok(()), sync_folder)
         };
         commit().map_err(|cause| unsaved(&self.place, &cause))

@@ -102,7 +102,8 @@ impl Saved {
 
     /// The steps that led to it, if its run's metrics are at hand.
     pub fn history(&self) -> History {
-        let read = |records: &PathBuf| read_history(records, self.step.unwrap_or(u64::MAX)).ok();
+        let step = self.step.or(self.provenance.best_step).unwrap_or(u64::MAX);
+        let read = |records: &PathBuf| read_history(records, step).ok();
         let mut history = self.records.as_ref().and_then(read).unwrap_or_default();
         history.as_saved = self.provenance.as_saved;
         history

@@ -144,6 +144,18 @@ impl History {
         self.best_of(|it| it.target_tokens == latest)
     }
 
+    /// The same of those after a step, which alone can be a result.
+    pub fn best_trained(&self, wanted: impl Fn(u64) -> bool) -> Option<Evaluated> {
+        let latest = self.evaluations.last()?.target_tokens;
+        self.best_of(|it| it.target_tokens == latest && it.step > 0 && wanted(it.step))
+    }
+
+    /// How many evaluations have come since the best of those.
+    pub fn evaluations_since_best(&self) -> u64 {
+        let best = self.best_trained(|_| true).map_or(u64::MAX, |best| best.step);
+        self.evaluations.iter().filter(|it| it.step > best).count() as u64
+    }
+
     /// The first with the lowest loss, of those that are `wanted`.
     pub fn best_of(&self, wanted: impl Fn(&Evaluated) -> bool) -> Option<Evaluated> {
         let wanted = self.evaluations.iter().filter(|it| wanted(it));

@@ -28,6 +28,9 @@ pub(crate) struct Provenance {
     pub card: Option<u32>,
     /// How many results the run's folder had before this one.
     pub generation: u64,
+    /// The step of a result that is a run's best, and not its last.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub best_step: Option<u64>,
     /// The evaluation of the result itself, where that is not quite the model that the run evaluated.
     pub as_saved: Option<Evaluated>,
 }

@@ -206,6 +206,7 @@ fn defaults(path: ModelPath, revision: Option<&str>) -> rpipe_recipes::ModelSect
         written_args: Vec::new(),
         template_date: None,
         eos_token: None,
+        add_tokens: Vec::new(),
         quantize: rpipe_recipes::Quantize::None,
         weights: Weights::Checkpoint,
     }

@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::results::answers::{Answer, OpenAnswer};
 
 /// How [`Trainer::generate`] draws. Start from the default, and set what should differ.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Deserialize)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct SampleOptions {
     /// The most tokens in an answer: 512 by default. No text outgrows what the job was planned for.

@@ -101,7 +101,8 @@ impl Trainer {
         let settings = settings(train)?;
         let mut companions = job.dataset.tokenizer_files().to_vec();
         if !job.recipe().trains_adapter() {
-            companions.extend(job.folder.config_files()?);
+            let grown = job.estimate.plan.model.architecture().grown_vocabulary();
+            companions.extend(job.folder.config_files(grown)?);
         }
         if let Weights::Checkpoint(files) = weights
             && job.estimate.plan.cache().is_some()
@@ -224,7 +225,8 @@ fn warn_of_untrained_end(job: &Job, weights: &Weights, observer: &mut dyn FnMut(
     let (model, Weights::Checkpoint(files)) = (&job.estimate.plan.model, weights) else {
         return;
     };
-    let mut ends = job.dataset.end_of_turn().into_iter().filter(|_| !model.trains_head());
+    let mut ends =
+        job.dataset.end_of_turn().into_iter().filter(|(id, _)| !model.trains_head_row(*id));
     if let Some((_, end)) = ends.find(|(id, _)| is_untrained(model.architecture(), files, *id)) {
         observer(Event::Warning {
             problem: &format!(

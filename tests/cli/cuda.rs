@@ -11,7 +11,7 @@ use crate::support::{
     BF16, Case, TOO_SMALL, WEIGHTS, assert_refused, exits, smallest_budget, stages,
 };
 
-const ROUNDS: [&str; 2] = ["hardware.micro_batch_tokens=64", "hardware.round_size=2"];
+pub const ROUNDS: [&str; 2] = ["hardware.micro_batch_tokens=64", "hardware.round_size=2"];
 
 /// `finetune` with the devices that it finds on `machine`.
 fn finetune(case: &Case, machine: &StandIn, settings: &[&str]) -> Command {

@@ -259,8 +259,8 @@ fn a_refused_or_failed_merge_leaves_nothing() {
     tensors.last_entry().unwrap().get_mut().1[0] = f64::NAN;
     write_tensors(&case, ADAPTER, Dtype::F32, &tensors);
     assert_refused(&mut merge(&case, "start"), "not finite", "earlier checkpoint");
-    case.edit_json("start/adapter_config.json", |config| config["use_dora"] = true.into());
-    assert_refused(&mut merge(&case, "start"), "use_dora", "plain LoRA");
+    case.edit_json("start/adapter_config.json", |config| config["use_qalora"] = true.into());
+    assert_refused(&mut merge(&case, "start"), "use_qalora", "plain LoRA");
     case.edit_json("start/adapter_config.json", |config| {
         config["base_model_name_or_path"] = json!(null)
     });

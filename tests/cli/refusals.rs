@@ -143,9 +143,10 @@ fn an_adapter_that_cannot_be_continued() {
         "run/adapter, which the job starts from",
         "output.dir",
     );
-    let dora =
-        |case: &Case| case.edit_json("start/adapter_config.json", |c| c["use_dora"] = json!(true));
-    refused(dora, &[], "use_dora", "plain LoRA");
+    let qalora = |case: &Case| {
+        case.edit_json("start/adapter_config.json", |c| c["use_qalora"] = json!(true))
+    };
+    refused(qalora, &[], "use_qalora", "plain LoRA");
 }
 
 #[test]

@@ -43,6 +43,10 @@ pub(super) fn all() -> Vec<Case> {
             }));
         }
     }
+    cases.push(Box::new(|scene| {
+        let shape = GroupShape { rows: 1, groups: 45, width: 1 };
+        vec![curve(scene, shape, GateFunction::InverseRoot, false)]
+    }));
     cases
 }
 

@@ -51,6 +51,14 @@ impl Scope {
             Op::AttentionBackward { forward, .. } => job.has_backward && attends(forward),
             Op::CachedAttention(forward) => job.decodes && attends(forward),
             Op::ChooseBlocks(_) => job.has_sparse_attention,
+            Op::Groups(GroupOp::Multiply { .. } | GroupOp::Dots { .. })
+            | Op::Curve { .. }
+            | Op::Scale { .. }
+            | Op::SumRows { .. }
+                if job.has_dora =>
+            {
+                true
+            }
             Op::Groups(GroupOp::Multiply { .. }) => job.has_streams || job.has_stored_scales,
             Op::Groups(_) | Op::Curve { .. } | Op::CurveBackward { .. } => job.has_streams,
             Op::CrossEntropy { cap: Some(_), .. } => job.has_backward && job.has_logit_cap,

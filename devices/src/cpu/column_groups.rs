@@ -22,10 +22,17 @@ pub(super) fn run(op: GroupOp) {
 fn multiply(out: MatrixView, x: MatrixView, factors: MatrixView, write: Write) {
     let width = out.cols / factors.cols;
     rows!(out, |row, [values, spare_x, spare_factors]| {
-        let xs = x.read(row, 0, &mut spare_x[..x.cols]).chunks_exact(width).cycle();
+        let xs = x.read(row, 0, &mut spare_x[..x.cols]);
         let factors = factors.read(row % factors.rows, 0, &mut spare_factors[..factors.cols]);
-        for ((values, xs), factor) in values.chunks_exact_mut(width).zip(xs).zip(factors) {
-            values.iter_mut().zip(xs).for_each(|(value, x)| *value = factor * x);
+        if factors.len() == xs.len() && width == 1 {
+            for ((value, x), factor) in values.iter_mut().zip(xs).zip(factors) {
+                *value = factor * x;
+            }
+        } else {
+            let groups = values.chunks_exact_mut(width).zip(xs.chunks_exact(width).cycle());
+            for ((values, xs), factor) in groups.zip(factors) {
+                values.iter_mut().zip(xs).for_each(|(value, x)| *value = factor * x);
+            }
         }
         out.store(row, 0, values, write);
     });

@@ -146,11 +146,32 @@ impl Activate for SigmoidOfRoot {
     }
 }
 
+/// [`GateFunction::InverseRoot`].
+struct InverseRoot;
+
+impl Activate for InverseRoot {
+    #[inline(always)]
+    fn open(x: f32) -> f32 {
+        if x <= 0.0 { 0.0 } else { x.sqrt().recip() }
+    }
+
+    #[inline(always)]
+    fn growth(_: f32, _: f32) -> f32 {
+        0.0
+    }
+
+    #[inline(always)]
+    fn passed(_: f32) -> f32 {
+        1.0
+    }
+}
+
 pub(super) fn curve(out: MatrixView, x: MatrixView, curve: GateCurve) {
     match curve.function {
         GateFunction::Silu => curve_with::<Silu>(out, x, curve),
         GateFunction::Sigmoid => curve_with::<Sigmoid>(out, x, curve),
         GateFunction::SigmoidOfRoot => curve_with::<SigmoidOfRoot>(out, x, curve),
+        GateFunction::InverseRoot => curve_with::<InverseRoot>(out, x, curve),
     }
 }
 
@@ -159,6 +180,7 @@ pub(super) fn curve_backward(x: MatrixView, dy: MatrixView, curve: GateCurve) {
         GateFunction::Silu => curve_backward_with::<Silu>(x, dy, curve),
         GateFunction::Sigmoid => curve_backward_with::<Sigmoid>(x, dy, curve),
         GateFunction::SigmoidOfRoot => curve_backward_with::<SigmoidOfRoot>(x, dy, curve),
+        GateFunction::InverseRoot => curve_backward_with::<InverseRoot>(x, dy, curve),
     }
 }
 

@@ -148,7 +148,15 @@ fn folders() -> Box<dyn Iterator<Item = PathBuf>> {
         .chain(entries(Path::new("/usr/local"), "cuda-").into_iter().rev())
         .map(|toolkit| toolkit.join("lib64"));
     let python = std::iter::once_with(site_packages).flatten().flat_map(|site| wheels(site));
-    Box::new(environments.chain([LOADER_PATH.into()]).chain(toolkits).chain(python))
+    let own = own_site_packages().into_iter().flat_map(|site| wheels(&site));
+    Box::new(own.chain(environments).chain([LOADER_PATH.into()]).chain(toolkits).chain(python))
+}
+
+/// Where pip has put this code, if it runs as the native module of a Python package.
+fn own_site_packages() -> Option<PathBuf> {
+    let module =
+        process_path::get_dylib_path().filter(|it| it.extension() == Some("so".as_ref()))?;
+    Some(module.parent()?.parent()?.into())
 }
 
 /// CUDA 13's wheels share a folder; CUDA 12's have one each.

@@ -89,6 +89,7 @@ impl Device for Vulkan {
             _ if needs.has_streams => ("run gated residual streams".into(), elsewhere),
             _ if needs.has_sparse_attention => ("run sparse attention".into(), elsewhere),
             _ if needs.has_stored_scales => ("scale a layer's output".into(), elsewhere),
+            _ if needs.has_dora => ("run DoRA".into(), elsewhere),
             _ if needs.has_logit_cap => ("soft-cap logits".into(), elsewhere),
             _ if needs.has_head_tiles => ("run an LM head in tiles".into(), elsewhere),
             _ if needs.has_experts => ("run a mixture of experts".into(), elsewhere),

@@ -1,24 +1,26 @@
 //! What PEFT makes of an `adapter_config.json`, and which of its variants rpipe has the maths for.
 
+use std::collections::BTreeSet;
+
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::families::names::{GATE_UP_PATTERN, ends_with};
+use super::lora::TokenRows;
+use crate::families::names::{EMBEDDING_MODULE, GATE_UP_PATTERN, HEAD_MODULE, ends_with};
+
+pub(super) const TOKEN_INDICES: &str = "trainable_token_indices";
 
 /// PEFT's keys for the rank and the alpha of some modules.
 pub(super) const PATTERNS: [&str; 2] = ["rank_pattern", "alpha_pattern"];
 
 /// The keys of PEFT 0.22 that select other maths. Like PEFT, rpipe passes over a key that it does not know.
-const VARIANTS: [&str; 15] = [
-    "use_rslora",
-    "use_dora",
+const VARIANTS: [&str; 12] = [
     "use_qalora",
     "use_bdlora",
     "lora_bias",
     "rank_pattern",
     "alpha_pattern",
     "layer_replication",
-    "trainable_token_indices",
     "alora_invocation_tokens",
     "megatron_config",
     "velora_config",
@@ -39,7 +41,7 @@ impl PeftConfig<'_> {
         })
     }
 
-    /// The first setting that is not plain LoRA's.
+    /// The first setting that rpipe has no maths for.
     pub fn other_maths(&self) -> Option<(&String, &Value)> {
         let is_off =
             |value: &Value| [json!(null), json!(false), json!({}), json!([])].contains(value);
@@ -52,6 +54,10 @@ impl PeftConfig<'_> {
             "init_lora_weights" => {
                 *value != true && !["gaussian", "eva", "orthogonal"].iter().any(|way| *value == way)
             }
+            // A doubled rank and alpha would have a scale of their own.
+            "use_rslora" => *value != true || self.doubles_fused(),
+            "use_dora" => *value != true,
+            TOKEN_INDICES => self.token_rows().is_none(),
             key if PATTERNS.contains(&key) => {
                 let usual = self.0[if key == PATTERNS[0] { "r" } else { "lora_alpha" }].as_f64();
                 let is_usual = value
@@ -79,6 +85,23 @@ impl PeftConfig<'_> {
             let is_target = targets.include(module) != Some(false);
             excluded.include(module) != Some(true) && (is_named_whole || is_target && is_in_layers)
         }
+    }
+
+    /// The tokens with rows of their own, if they are the embedding's, and the same for any LM head.
+    pub fn token_rows(&self) -> Option<TokenRows> {
+        let ids = |list: &Value| serde_json::from_value::<Vec<u32>>(list.clone()).ok();
+        let rows = match &self.0[TOKEN_INDICES] {
+            Value::Object(tables) => {
+                let (_, list) =
+                    tables.iter().find(|(name, _)| ends_with(name, EMBEDDING_MODULE))?;
+                let of_head = tables.get(HEAD_MODULE) == Some(list);
+                let ids = ids(list).filter(|_| tables.len() == 1 + usize::from(of_head))?;
+                TokenRows { ids, of_head }
+            }
+            list => TokenRows { ids: ids(list)?, of_head: false },
+        };
+        let distinct = BTreeSet::from_iter(&rows.ids).len();
+        (distinct > 0 && distinct == rows.ids.len()).then_some(rows)
     }
 
     /// The modules that it says are saved whole.

@@ -6,8 +6,8 @@ use std::path::Path;
 use rpipe_offload::Disk;
 use serde_json::json;
 
-use super::config::{PATTERNS, PeftConfig};
-use super::lora::{self, Lora, Tables, TargetModules};
+use super::config::{PATTERNS, PeftConfig, TOKEN_INDICES};
+use super::lora::{self, Lora, Tables, TargetModules, TokenRows};
 use crate::arch::Architecture;
 use crate::arch::names::{TensorNames, weight_of};
 use crate::error::{Error, Result, read_json};
@@ -26,6 +26,8 @@ pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// The older file of an adapter's weights.
 const PICKLE: &str = "adapter_model.bin";
+/// More than any tokenizer gains, and few enough that a wrong config cannot exhaust the memory.
+const MOST_ADDED_ROWS: usize = 1 << 20;
 const MERGE_IN_PEFT: &str =
     "use a plain LoRA adapter, or merge this one with PEFT's merge_and_unload and use that model";
 
@@ -56,6 +58,12 @@ pub struct Adapter {
     pub targets: TargetModules,
     /// The tables that it holds whole.
     pub tables: Tables,
+    /// Whether it is rsLoRA's.
+    pub use_rslora: bool,
+    /// Whether it is DoRA's.
+    pub use_dora: bool,
+    /// The tokens that it has rows for.
+    pub token_rows: Option<TokenRows>,
     doubles_fused: bool,
     pub(crate) tensors: Checkpoint,
 }
@@ -121,14 +129,37 @@ impl Adapter {
         let head = head && !targets.include(HEAD_MODULE);
         let tied = embedding && head && config["ensure_weight_tying"] == true;
         let tables = Tables { embedding, head, tied };
-        Ok(Self { rank: rank as usize, alpha, targets, tables, doubles_fused, tensors })
+        let token_rows = (settings.token_rows())
+            .map(|rows| TokenRows { of_head: rows.of_head && !arch.head.is_tied, ..rows });
+        let ids = token_rows.as_ref().map_or(&[][..], |rows| &rows.ids);
+        if let Some(id) = ids.iter().find(|id| **id as usize >= arch.vocabulary + MOST_ADDED_ROWS) {
+            let count = arch.vocabulary;
+            return Err(refuse(format!("names the token {id}, and the model has {count}")));
+        }
+        Ok(Self {
+            rank: rank as usize,
+            alpha,
+            targets,
+            tables,
+            use_rslora: config["use_rslora"] == true,
+            use_dora: config["use_dora"] == true,
+            token_rows,
+            doubles_fused,
+            tensors,
+        })
     }
 
     /// Its shape, with no dropout.
     pub fn lora(&self) -> Lora {
-        let &Self { tables, doubles_fused, .. } = self;
-        let targets = self.targets.clone();
-        Lora { targets, tables, doubles_fused, ..Lora::new(self.rank, self.alpha) }
+        Lora {
+            targets: self.targets.clone(),
+            tables: self.tables,
+            use_rslora: self.use_rslora,
+            use_dora: self.use_dora,
+            token_rows: self.token_rows.clone(),
+            doubles_fused: self.doubles_fused,
+            ..Lora::new(self.rank, self.alpha)
+        }
     }
 
     /// Refuses tables for another vocabulary than the model's.
@@ -276,6 +307,15 @@ pub(crate) fn write<Key>(
         "bias": "none",
         "inference_mode": true,
     });
+    for (key, is_on) in [("use_rslora", lora.use_rslora), ("use_dora", lora.use_dora)] {
+        if is_on {
+            config[key] = true.into();
+        }
+    }
+    if let Some(TokenRows { ids, of_head }) = &lora.token_rows {
+        config[TOKEN_INDICES] =
+            if *of_head { json!({ EMBEDDING_MODULE: ids, HEAD_MODULE: ids }) } else { json!(ids) };
+    }
     if !parameters.is_empty() {
         config["target_parameters"] = json!(parameters);
     }

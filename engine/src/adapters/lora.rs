@@ -2,6 +2,7 @@
 
 use rpipe_devices::random;
 
+use crate::arch::Architecture;
 use crate::families::names::{
     DOWN, EMBEDDING_MODULE, GATE_UP, HEAD_MODULE, IN_EXPERTS, ends_with, holds_experts,
     is_adapted_only_by_name, is_router, unfused_names,
@@ -28,6 +29,11 @@ impl Method {
         }
     }
 
+    /// The tokens whose rows an adapter trains.
+    pub(crate) fn token_rows(&self) -> Option<&TokenRows> {
+        self.lora()?.token_rows.as_ref()
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         matches!(self, Self::Full)
     }
@@ -49,6 +55,12 @@ pub struct Lora {
     pub rank: usize,
     /// The adapter's output is scaled by `alpha / rank`.
     pub alpha: f64,
+    /// Whether it is scaled by `alpha / √rank` instead.
+    pub use_rslora: bool,
+    /// Whether each adapted row is normalised, and has a trained magnitude.
+    pub use_dora: bool,
+    /// The tokens whose rows are trained beside it.
+    pub token_rows: Option<TokenRows>,
     /// The share of an adapter's inputs that is dropped in training.
     pub dropout: f64,
     /// Where it applies.
@@ -65,6 +77,9 @@ impl Lora {
         Self {
             rank,
             alpha,
+            use_rslora: false,
+            use_dora: false,
+            token_rows: None,
             dropout: 0.0,
             targets: TargetModules::AllLinear,
             tables: Tables::default(),
@@ -74,11 +89,33 @@ impl Lora {
 
     /// What its output is multiplied by.
     pub(crate) fn scale(&self) -> f32 {
-        (self.alpha / self.rank as f64) as f32
+        let rank = self.rank as f64;
+        (self.alpha / if self.use_rslora { rank.sqrt() } else { rank }) as f32
     }
 
     pub(crate) fn rank_of(&self, module: &str) -> usize {
         if self.doubles_fused && ends_with(module, GATE_UP) { 2 * self.rank } else { self.rank }
+    }
+}
+
+/// Some tokens' rows, which replace those of the frozen tables: PEFT's `trainable_token_indices`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TokenRows {
+    /// In the order of the rows.
+    pub ids: Vec<u32>,
+    /// Whether an LM head that is not tied has such rows too. A tied one shares the embedding's.
+    pub of_head: bool,
+}
+
+impl TokenRows {
+    /// The name of the rows that replace those of `table`, if any do.
+    pub(crate) fn tensor_of(&self, arch: &Architecture, table: &str) -> Option<String> {
+        let table = match table {
+            _ if !arch.names.is_table(table) => return None,
+            _ if table == arch.names.embedding || arch.head.is_tied => arch.names.embedding,
+            _ => self.of_head.then_some(table)?,
+        };
+        Some(format!("{PREFIX}{}{SUFFIX_ROWS}", table.trim_end_matches(".weight")))
     }
 }
 
@@ -158,6 +195,9 @@ pub(crate) fn held_by(holder: &str, parameters: &TargetModules) -> String {
 const PREFIX: &str = "base_model.model.";
 const SUFFIX_A: &str = ".lora_A.weight";
 const SUFFIX_B: &str = ".lora_B.weight";
+const SUFFIX_MAGNITUDE: &str = ".lora_magnitude_vector";
+/// Despite the name, PEFT keeps the rows themselves in it.
+const SUFFIX_ROWS: &str = ".token_adapter.trainable_tokens_delta";
 
 /// The names of an adapter's two matrices.
 pub(crate) struct LoraNames {
@@ -170,14 +210,19 @@ pub(crate) fn tensor_names(module: &str) -> LoraNames {
     LoraNames { a: format!("{PREFIX}{module}{SUFFIX_A}"), b: format!("{PREFIX}{module}{SUFFIX_B}") }
 }
 
+/// PEFT's name for DoRA's magnitudes of a module.
+pub(crate) fn magnitude_name(module: &str) -> String {
+    format!("{PREFIX}{module}{SUFFIX_MAGNITUDE}")
+}
+
 /// PEFT's name for a tensor of the base model that an adapter holds whole.
 pub(crate) fn whole_name(tensor: &str) -> String {
     format!("{PREFIX}{tensor}")
 }
 
-/// The reverse of [`whole_name`]. An A or a B keeps its name.
+/// The reverse of [`whole_name`]. A tensor that only an adapter has keeps its name.
 pub(crate) fn own_name(tensor: &str) -> &str {
-    tensor.strip_prefix(PREFIX).filter(|_| module_of(tensor).is_none()).unwrap_or(tensor)
+    tensor.strip_prefix(PREFIX).filter(|_| AdapterTensor::of(tensor).is_none()).unwrap_or(tensor)
 }
 
 /// The name of one of an adapter's tensors within the base model, whether it is whole, an A or a B.
@@ -187,7 +232,28 @@ pub(crate) fn without_prefix(tensor: &str) -> Option<&str> {
 
 /// The module that a tensor of this name adapts.
 pub(crate) fn module_of(tensor: &str) -> Option<&str> {
-    [SUFFIX_A, SUFFIX_B].iter().find_map(|suffix| tensor.strip_prefix(PREFIX)?.strip_suffix(suffix))
+    match AdapterTensor::of(tensor)? {
+        AdapterTensor::Factor(module) | AdapterTensor::Magnitude(module) => Some(module),
+        AdapterTensor::TokenRows(_) => None,
+    }
+}
+
+/// A tensor that only an adapter has, with its module.
+#[derive(Clone, Copy)]
+pub(crate) enum AdapterTensor<'a> {
+    /// An A or a B.
+    Factor(&'a str),
+    Magnitude(&'a str),
+    TokenRows(&'a str),
+}
+
+impl<'a> AdapterTensor<'a> {
+    pub fn of(tensor: &'a str) -> Option<Self> {
+        let module = |suffix| tensor.strip_prefix(PREFIX)?.strip_suffix(suffix);
+        (module(SUFFIX_A).or(module(SUFFIX_B)).map(Self::Factor))
+            .or(module(SUFFIX_MAGNITUDE).map(Self::Magnitude))
+            .or(module(SUFFIX_ROWS).map(Self::TokenRows))
+    }
 }
 
 /// PEFT's start: A is uniform within `1 / √inputs`, and B is zero, so the model is unchanged.

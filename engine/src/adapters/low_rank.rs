@@ -15,20 +15,20 @@ use crate::tensors::{Name, Place, Tensors};
 pub(crate) struct LowRank {
     /// `[adapters · rank, inputs]`: every adapter's A, stacked.
     pub a: Place,
-    adapters: Vec<OneAdapter>,
+    pub adapters: Vec<OneAdapter>,
     pub scale: f32,
     dropout: f32,
 }
 
 #[derive(Clone)]
-struct OneAdapter {
+pub(crate) struct OneAdapter {
     /// `[its outputs, rank]`.
-    b: Place,
+    pub b: Place,
     /// Its columns of the output.
-    outputs: Range<usize>,
+    pub outputs: Range<usize>,
     /// Its rows of `a`.
-    ranks: Range<usize>,
-    module: String,
+    pub ranks: Range<usize>,
+    pub module: String,
 }
 
 /// A module that gets an adapter.
@@ -179,14 +179,32 @@ impl LowRank {
             let Some(dx) = &mut dx else { continue };
             let a = ops.weight(self.a).row_range(ranks);
             if let Some(adapter) = masked {
-                ops.matmul(buffers.dropped, Set, 1.0, d_low, a)?;
-                self.drop_out(ops, adapter, buffers, *dx, buffers.dropped)?;
+                self.back_through_mask(ops, adapter, buffers, *dx, d_low, a)?;
             } else {
                 ops.matmul(dx.matrix, dx.write, 1.0, d_low, a)?;
             }
             dx.write = Add;
         }
         Ok(())
+    }
+
+    /// Whether this pass drops inputs out.
+    pub fn drops(&self, ops: &Ops) -> bool {
+        self.dropout > 0.0 && ops.random_key.is_some()
+    }
+
+    /// `dx (+)= dropout(dy · weight)`, with the adapter's mask.
+    pub fn back_through_mask(
+        &self,
+        ops: &mut Ops,
+        adapter: &OneAdapter,
+        buffers: LowRankBuffers,
+        dx: Destination,
+        dy: Matrix,
+        weight: Matrix,
+    ) -> Result<()> {
+        ops.matmul(buffers.dropped, Set, 1.0, dy, weight)?;
+        self.drop_out(ops, adapter, buffers, dx, buffers.dropped)
     }
 
     /// The rows of `a` that share an input, and the adapter whose mask applies to it: all at
@@ -198,7 +216,8 @@ impl LowRank {
         self.adapters.iter().map(|adapter| (adapter.ranks.clone(), Some(adapter))).collect()
     }
 
-    fn masked(
+    /// `x` as an adapter sees it.
+    pub fn masked(
         &self,
         ops: &mut Ops,
         by: Option<&OneAdapter>,

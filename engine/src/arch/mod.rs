@@ -15,6 +15,7 @@ use self::names::TensorNames;
 use self::ngrams::Ngrams;
 use self::quantization::Published;
 use self::rope::{Rope, Ropes};
+use crate::error::{Error, Result};
 
 /// The architecture of a decoder-only language model.
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +28,8 @@ pub struct Architecture {
     pub context: usize,
     /// Whether it is the text model of a multimodal one.
     pub is_multimodal: bool,
+    /// How many of the last rows of its vocabulary its files lack.
+    pub(crate) added_rows: usize,
     pub(crate) hidden: usize,
     pub(crate) norm_epsilon: f32,
     /// What its norms add to their weights: 1 where those are centred on zero.
@@ -218,6 +221,34 @@ pub(crate) struct Mixture {
 }
 
 impl Architecture {
+    /// The same with a vocabulary that has these tokens too.
+    pub fn with_tokens(self, ids: &[u32]) -> Result<Self> {
+        let vocabulary = ids.iter().map(|id| *id as usize + 1).fold(self.vocabulary, usize::max);
+        if vocabulary > self.vocabulary && self.per_layer_width.is_some() {
+            return Err(Error::setup(
+                "the model has per-layer embeddings, which cannot grow for more tokens",
+                "list some of the tokenizer's unused tokens in model.add_tokens instead, such as <unused0>",
+            ));
+        }
+        let added_rows = self.added_rows + vocabulary - self.vocabulary;
+        Ok(Self { vocabulary, added_rows, ..self })
+    }
+
+    /// Whether its LM head is its embedding.
+    pub fn is_tied(&self) -> bool {
+        self.head.is_tied
+    }
+
+    /// Its vocabulary's size, if that is more than its files have.
+    pub fn grown_vocabulary(&self) -> Option<usize> {
+        (self.added_rows > 0).then_some(self.vocabulary)
+    }
+
+    /// The rows of each table in its files.
+    pub(crate) fn stored_vocabulary(&self) -> usize {
+        self.vocabulary - self.added_rows
+    }
+
     /// That of each layer that has attention.
     pub(crate) fn attentions(&self) -> impl Iterator<Item = &Attention> {
         self.layers.iter().filter_map(|layer| match &layer.mixer {

@@ -6,10 +6,12 @@ use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Rope {
+    pub theta: f64,
+    pub scaling: RopeScaling,
     /// Radians per position, for each pair of a head's values.
     frequencies: Vec<f32>,
     /// Multiplies every cosine and sine.
-    amplitude: f32,
+    pub amplitude: f32,
     long_rows: Option<LongRows>,
     growth: Option<Growth>,
     /// That of the queries, if this one is for the keys alone.
@@ -45,6 +47,7 @@ pub(crate) struct AngleTable {
 }
 
 /// transformers' `rope_type`. `original` is the context that the model had before it was stretched.
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum RopeScaling {
     Default,
     Linear {
@@ -66,6 +69,7 @@ pub(crate) enum RopeScaling {
 }
 
 /// Each pair has its own factor, and another in a row that is longer than `original`.
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct LongRope {
     pub factor: f64,
     pub original: f64,
@@ -74,6 +78,7 @@ pub(crate) struct LongRope {
     pub attention_factor: Option<f64>,
 }
 
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Yarn {
     pub factor: f64,
     pub original: f64,
@@ -96,6 +101,8 @@ impl Rope {
                 (f64::from(plain(pair)) * (kept + (1.0 - kept) / factor)) as f32
             };
             Self {
+                theta,
+                scaling: scaling.clone(),
                 frequencies: (0..dims / 2).map(frequency).collect(),
                 amplitude: 1.0,
                 long_rows: None,
@@ -133,8 +140,7 @@ impl Rope {
                         above: long.original as usize,
                         frequencies: slowed(&long.long_factors),
                     }),
-                    growth: None,
-                    queries: None,
+                    ..stretched(1.0, &|_| 1.0)
                 }
             }
         }
@@ -149,6 +155,17 @@ impl Rope {
     /// The RoPE of the queries, if it is not this one.
     pub fn of_queries(&self) -> Option<&Arc<Self>> {
         self.queries.as_ref()
+    }
+
+    /// That of the queries.
+    pub fn query_growth(&self) -> Option<Growth> {
+        self.of_queries()?.growth
+    }
+
+    /// How many times slower each pair turns than with no scaling. That is infinite if it does not turn.
+    pub fn slowdowns(&self) -> impl Iterator<Item = f32> {
+        let plain = Self::new(self.width(), self.theta, &RopeScaling::Default).frequencies;
+        plain.into_iter().zip(&self.frequencies).map(|(plain, own)| plain / own)
     }
 
     /// How many values of each head it spans.

@@ -257,6 +257,7 @@ impl<'a> Common<'a> {
             vocabulary,
             context,
             is_multimodal: false,
+            added_rows: 0,
             hidden,
             norm_epsilon: config.positive("rms_norm_eps")?.unwrap_or(defaults.norm_epsilon) as f32,
             norm_offset: 0.0,

@@ -7,6 +7,7 @@ mod common;
 mod config;
 mod gemma3;
 mod gemma4;
+pub mod gguf;
 mod gpt_oss;
 mod granite;
 mod llama;

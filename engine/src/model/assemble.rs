@@ -17,7 +17,10 @@ use crate::units::weights::UnitWeights;
 
 impl Model {
     /// In f32. Refuses a target that matches no projection.
-    pub fn new(arch: Architecture, method: Method) -> Result<Self> {
+    pub fn new(mut arch: Architecture, method: Method) -> Result<Self> {
+        if let Some(rows) = method.token_rows() {
+            arch = arch.with_tokens(&rows.ids)?;
+        }
         let model = Self::assemble(arch, method, Precision::F32, None);
         model.check_targets().and_then(|()| model.check_groups()).map(|()| model)
     }
@@ -58,6 +61,9 @@ impl Model {
     }
 
     fn why_not_in_8_bits(&self, precision: Precision) -> Option<String> {
+        if self.lora().is_some_and(|lora| lora.use_dora) {
+            return Some(format!("DoRA is not supported with {precision} matmuls"));
+        }
         if self.quantize.is_some() {
             return Some(format!(
                 "{precision} matmuls pack the weights in their own way, so they cannot go with model.quantize"
@@ -76,10 +82,15 @@ impl Model {
         ))
     }
 
-    /// Another architecture, trained in the same way.
+    /// Another architecture, trained in the same way, but for any tokens' rows.
     pub(crate) fn with_architecture(&self, mut arch: Architecture) -> Self {
         arch.published = None;
-        Self::assemble(arch, self.method.clone(), self.precision, self.packing())
+        arch.added_rows = 0;
+        let mut method = self.method.clone();
+        if let Method::Lora(lora) = &mut method {
+            lora.token_rows = None;
+        }
+        Self::assemble(arch, method, self.precision, self.packing())
     }
 
     fn rebuilt(&self, precision: Precision, quantize: Option<Packing>) -> Self {

@@ -30,7 +30,7 @@ struct ChainBuilder<'a> {
 
 pub(crate) fn chain(build: &Build) -> Vec<(UnitRole, Box<dyn Unit>)> {
     let arch = build.arch;
-    let trains_any = build.method.tables().embedding;
+    let trains_any = build.method.tables().embedding || build.method.token_rows().is_some();
     let mut chain =
         ChainBuilder { build, units: Vec::new(), trains_any, inflow: Inflow::Embedding };
     if let Some(width) = arch.per_layer_width {

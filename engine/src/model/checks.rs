@@ -6,7 +6,7 @@ use rpipe_schedules::{Owner, WeightKind};
 
 use super::Model;
 use crate::adapters::files::Adapter;
-use crate::adapters::lora;
+use crate::adapters::lora::{self, AdapterTensor};
 use crate::arch::Architecture;
 use crate::error::Result;
 use crate::families::names::foreign_layout;
@@ -88,16 +88,17 @@ impl Model {
             return Err(refusal);
         }
         let arch @ Architecture { names, .. } = self.architecture();
-        let embedding = Tensor::alone(names.embedding, vec![arch.vocabulary, arch.hidden]);
+        let table = |name| Tensor::alone(name, vec![arch.stored_vocabulary(), arch.hidden]);
         // A tied head is the embedding, unless the checkpoint stores it all the same.
         let has_head = !arch.head.is_tied || checkpoint.holds(names.head);
-        let own = self.frozen().chain(self.trained()).filter(|tensor| match &*tensor.name {
-            name if names.is_table(name) => name == names.head && has_head,
-            name => lora::module_of(name).is_none(),
-        });
+        let tables = Vec::from_iter(
+            has_head.then_some(names.head).into_iter().chain([names.embedding]).map(table),
+        );
+        let own = (self.frozen().chain(self.trained()))
+            .filter(|it| !names.is_table(&it.name) && AdapterTensor::of(&it.name).is_none());
         let spare = |name: &str| arch.is_unread(name) || self.is_of_ngrams(name);
         let help = "check that config.json belongs to these weights, and that no shard is missing";
-        checkpoint.check(own.chain([&embedding]), spare, help)?;
+        checkpoint.check(own.chain(&tables), spare, help)?;
         NgramTables::of_files(arch, checkpoint)?;
         let Some(packing) = self.packing().filter(|_| !self.quantizes()) else { return Ok(()) };
         self.packed().try_for_each(|tensor| checkpoint.check_packed(tensor, packing))

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use half::bf16;
-use rpipe_devices::fp8::RUN;
-use rpipe_devices::{DType, Packing, Precision};
+use rpipe_devices::{DType, Precision};
 use rpipe_offload::{Disk, DiskOptions, DiskQueue, Notice};
 use rpipe_schedules::WeightKind;
 
@@ -18,6 +17,7 @@ use crate::tensors::{Piece, Tensor};
 use crate::weights::checkpoint::Checkpoint;
 use crate::weights::encoding::{StoredTensor, locate};
 use crate::weights::layout::FileLayout;
+use crate::weights::ngram_tables::NgramTables;
 use crate::weights::source::{WeightSource, Weights};
 
 const OTHER_BASE: &str = "name the model that the adapter was trained on, with --base";
@@ -96,6 +96,10 @@ impl LoadedModel {
         self.disk.notices()
     }
 
+    pub(crate) fn ngram_tables(&self) -> &NgramTables {
+        &self.base.ngrams
+    }
+
     /// That of the base checkpoint.
     pub(crate) fn layout(&self) -> Arc<FileLayout> {
         Arc::clone(&self.base.layout)
@@ -120,7 +124,7 @@ impl LoadedModel {
             of_base.into_iter().partition(|piece| self.quantized.contains(piece.name));
         for (piece, packing) in quantized.iter().zip(self.model.packing().into_iter().cycle()) {
             let out = &mut out[piece.at * dtype.size()..][..piece.elements.len() * dtype.size()];
-            dtype.encode(&self.dequantized(piece, packing)?, out);
+            dtype.encode(&self.base.read_rounded(&mut self.queue, piece, packing)?, out);
         }
         for (source, pieces) in [(Some(&self.base), &of_base), (self.adapter.as_ref(), &of_adapter)]
         {
@@ -139,24 +143,29 @@ impl LoadedModel {
                 }
             }
         }
-        Ok(())
+        pieces.iter().try_for_each(|piece| self.read_token_rows(piece, out, dtype))
     }
 
-    /// The values that a piece of the base has after a round trip through `packing`.
-    fn dequantized(&mut self, piece: &Piece, packing: Packing) -> Result<Vec<f32>> {
-        let start = piece.elements.start / packing.group() * packing.group();
-        let groups = start..piece.elements.end.next_multiple_of(packing.group());
-        let mut values = vec![0.0; groups.len().next_multiple_of(RUN)];
-        let whole_groups = Piece { elements: groups, at: 0, ..*piece };
-        let out = bytemuck::cast_slice_mut(&mut values);
-        self.base.read(&mut self.queue, &[whole_groups], out, DType::F32)?;
-        let mut packed = vec![0; packing.run_bytes()];
-        for run in values.chunks_mut(RUN) {
-            packing.pack(run, &mut packed);
-            let (codes, scales) = packed.split_at(packing.code_bytes(RUN));
-            packing.decode(codes, scales, run);
-        }
-        Ok(values[piece.elements.start - start..][..piece.elements.len()].into())
+    /// The adapter's rows for some tokens, as far as they lie in a `piece` of a table.
+    fn read_token_rows(&mut self, piece: &Piece, out: &mut [u8], dtype: DType) -> Result<()> {
+        let arch = self.model.architecture();
+        let rows = self.model.lora().and_then(|lora| lora.token_rows.as_ref());
+        let name = rows.and_then(|rows| rows.tensor_of(arch, piece.name));
+        let (Some(rows), Some(name), Some(adapter)) = (rows, name, &self.adapter) else {
+            return Ok(());
+        };
+        let width = arch.hidden;
+        let overlap = |(row, id): (usize, &u32)| {
+            let first = *id as usize * width;
+            let from = first.max(piece.elements.start);
+            let to = (first + width).min(piece.elements.end);
+            (from < to).then(|| {
+                let start = row * width + from - first;
+                Piece::of(&name, start..start + to - from, piece.at + from - piece.elements.start)
+            })
+        };
+        let pieces = Vec::from_iter(rows.ids.iter().enumerate().filter_map(overlap));
+        adapter.read(&mut self.queue, &pieces, out, dtype)
     }
 }
 

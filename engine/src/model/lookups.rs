@@ -1,5 +1,6 @@
 //! The tables that the host looks each token up in: the embedding, and any that a unit asks for.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
 use rpipe_devices::DType;
@@ -19,11 +20,26 @@ pub(crate) struct TableLookup {
     pub table: String,
     pub width: usize,
     pub settings: Embedding,
-    pub kind: WeightKind,
+    kind: WeightKind,
     /// In the order of their rows. There are several where it is an LM head in tiles.
     pub holders: Vec<RowHolder>,
     /// How many values of each token come before its rows, in an activation.
     column: usize,
+    trained_rows: Option<TrainedRows>,
+}
+
+/// An adapter's rows for some tokens, which are looked up in place of a frozen table's.
+struct TrainedRows {
+    holder: RowHolder,
+    row_of_id: HashMap<u32, usize>,
+}
+
+/// Where one token's row is.
+pub(crate) struct RowPlace {
+    pub kind: WeightKind,
+    pub owner: Owner,
+    /// Its elements in that buffer.
+    pub elements: Range<usize>,
 }
 
 /// A buffer that has some of a table's rows.
@@ -46,6 +62,7 @@ pub(super) fn tied_kind(arch: &Architecture, method: &Method) -> Option<WeightKi
     match method.tables() {
         _ if !arch.head.is_tied => None,
         Tables { embedding: true, head: true, tied: true } => Some(WeightKind::Trained),
+        _ if method.token_rows().is_some() => None,
         Tables { embedding: false, head: false, .. } => Some(WeightKind::Frozen),
         _ => None,
     }
@@ -71,6 +88,7 @@ impl TableLookup {
                 kind: if is_trained { WeightKind::Trained } else { WeightKind::Frozen },
                 holders: Vec::from_iter(tensor.map(|it| RowHolder::of(Owner::Embedding, it))),
                 column: 0,
+                trained_rows: None,
             }
         };
         let table = String::from(arch.names.embedding);
@@ -78,7 +96,15 @@ impl TableLookup {
         let mut all = vec![match tied_kind(arch, method) {
             Some(kind) => {
                 let holders = holders_of(arch.names.head, units);
-                Self { table, width: arch.hidden, settings, kind, holders, column: 0 }
+                Self {
+                    table,
+                    width: arch.hidden,
+                    settings,
+                    kind,
+                    holders,
+                    column: 0,
+                    trained_rows: None,
+                }
             }
             None => {
                 add(TokenTable { name: table, settings }, arch.hidden, method.tables().embedding)
@@ -94,18 +120,30 @@ impl TableLookup {
                 None => all.push(Self { column, ..add(table, width, method.is_full()) }),
             }
         }
+        all[0].trained_rows = TrainedRows::of(build, units, host_tables);
         for Self { settings, .. } in all.iter_mut().filter(|it| it.settings.rounds_scale) {
             settings.scale = precision.dtype().rounded(settings.scale);
         }
         all
     }
 
-    /// Whose buffer has a token's row, and its elements there.
-    pub fn row(&self, id: u32) -> (Owner, Range<usize>) {
+    /// Whether any of its rows is trained.
+    pub fn is_trained(&self) -> bool {
+        self.kind == WeightKind::Trained || self.trained_rows.is_some()
+    }
+
+    pub fn row(&self, id: u32) -> RowPlace {
+        if let Some(TrainedRows { holder, row_of_id }) = &self.trained_rows
+            && let Some(row) = row_of_id.get(&id)
+        {
+            let start = holder.start + row * self.width;
+            let elements = start..start + self.width;
+            return RowPlace { kind: WeightKind::Trained, owner: holder.owner, elements };
+        }
         let first = id as usize * self.width;
         let holder = &self.holders[self.holders.partition_point(|it| it.elements.end <= first)];
         let start = holder.start + first - holder.elements.start;
-        (holder.owner, start..start + self.width)
+        RowPlace { kind: self.kind, owner: holder.owner, elements: start..start + self.width }
     }
 
     /// The rows of `ids` as the model's files have them, one after another.
@@ -130,6 +168,20 @@ impl TableLookup {
             let values = Vec::from_iter(dtype.decode(rows).into_iter().map(|value| scale * value));
             dtype.encode(&values, rows);
         }
+    }
+}
+
+impl TrainedRows {
+    /// Those of the embedding. Unless the LM head has them, they join `host_tables`.
+    fn of(build: &Build, units: &[Box<dyn Unit>], host_tables: &mut UnitWeights) -> Option<Self> {
+        let Build { arch, method, .. } = *build;
+        let rows = method.token_rows()?;
+        let name = rows.tensor_of(arch, arch.names.embedding)?;
+        let holder = holders_of(&name, units).pop().or_else(|| {
+            host_tables.trained.stack([(name.into(), rows.ids.len())], arch.hidden);
+            Some(RowHolder::of(Owner::Embedding, host_tables.trained.list.last()?))
+        })?;
+        Some(Self { holder, row_of_id: rows.ids.iter().copied().zip(0..).collect() })
     }
 }
 

@@ -1,7 +1,7 @@
 //! An adapter added into its base checkpoint, a tile at a time: `W + scale · B·A`, summed in f32 and
 //! rounded once, without bias.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,7 +12,9 @@ use rpipe_devices::{
 use safetensors::Dtype;
 
 use super::loaded::LoadedModel;
-use crate::adapters::lora::Lora;
+use crate::adapters::dora;
+use crate::adapters::lora::{self, Lora};
+use crate::arch::Architecture;
 use crate::error::{Error, Result};
 use crate::tensors::{Part, Piece, Tensor};
 use crate::units::weights::Adapted;
@@ -96,7 +98,11 @@ impl Merge {
         let arch = loaded.model.architecture().clone();
         for (name, stored) in &loaded.stored {
             if !arch.names.is_derived(name) && !arch.names.is_of_ngram_hash(name) {
-                tensors.push((Tensor::alone(name, stored.shape.clone()), stored.dtype));
+                let mut shape = stored.shape.clone();
+                if arch.names.is_table(name) {
+                    shape[0] = arch.vocabulary;
+                }
+                tensors.push((Tensor::alone(name, shape), stored.dtype));
             }
         }
         let mut adapted = HashMap::<_, Vec<_>>::new();
@@ -171,6 +177,34 @@ impl Merge {
         let layout = self.tiles.loaded.layout();
         let values = &mut ReportedTiles { tiles: &mut self.tiles, bytes: 0, progress };
         export::write_model(folder, &exported.collect::<Vec<_>>(), &layout, values, SHARD_BYTES)
+    }
+
+    /// Its architecture, with any tokens that the adapter adds.
+    pub fn architecture(&self) -> &Architecture {
+        self.tiles.loaded.model.architecture()
+    }
+
+    /// The shape of each of its tensors.
+    pub(crate) fn shapes(&self) -> BTreeMap<String, Vec<usize>> {
+        self.tensors.iter().map(|(tensor, _)| (tensor.name.clone(), tensor.shape.clone())).collect()
+    }
+
+    /// Fills `values` with some merged `elements` of one of those, which start a row.
+    pub(crate) fn read(
+        &mut self,
+        name: &str,
+        elements: Range<usize>,
+        values: &mut Vec<f32>,
+    ) -> Result<()> {
+        let number = self.tensors.iter().position(|(tensor, _)| tensor.name == name);
+        let number = number.ok_or_else(|| Error::Fault(format!("the model has no {name}")))?;
+        values.clear();
+        while values.len() < elements.len() {
+            let more =
+                self.tiles.at(number, &self.tensors[number].0, elements.start + values.len())?;
+            values.extend_from_slice(&more[..more.len().min(elements.len() - values.len())]);
+        }
+        Ok(())
     }
 
     /// The weights that are being merged.
@@ -277,13 +311,55 @@ impl Tiles {
         let count = rows.len() * cols.len();
         self.stream.download(&self.host, 0, of_w.slice(0..count * size_of::<f32>()))?;
         self.stream.record()?.synchronize()?;
+        if model.lora().is_some_and(|lora| lora.use_dora) {
+            self.set_magnitudes(&tensor.name, rows, count / width)?;
+        }
         Ok(count)
     }
 
+    /// Gives some rows of a weight, which are in `host`, the norms that DoRA has trained.
+    fn set_magnitudes(
+        &mut self,
+        weight: &str,
+        rows: Range<usize>,
+        whole_rows: usize,
+    ) -> Result<()> {
+        if whole_rows < rows.len() {
+            let problem = format!("the rows of {weight} are too long to merge DoRA into");
+            return Err(Error::setup(problem, "merge it with PEFT's merge_and_unload"));
+        }
+        let width = self.loaded.stored[weight].shape[1];
+        let name = lora::magnitude_name(weight.trim_end_matches(".weight"));
+        let mut magnitudes = vec![0f32; rows.len()];
+        let out = bytemuck::cast_slice_mut(&mut magnitudes);
+        self.loaded.read(&[Piece::of(&name, rows, 0)], out, DType::F32)?;
+        self.host.write(|bytes| {
+            for (row, magnitude) in
+                bytemuck::cast_slice_mut(bytes).chunks_mut(width).zip(magnitudes)
+            {
+                let norm = dora::norm(row);
+                let gain = if norm == 0.0 { 0.0 } else { magnitude / norm };
+                row.iter_mut().for_each(|value| *value *= gain);
+            }
+        });
+        Ok(())
+    }
+
+    fn holds(&self, number: usize, element: usize) -> bool {
+        self.held_tensor == number && self.held_elements.contains(&element)
+    }
+
+    /// The values of the tensor with this `number`, from `element` to the end of a tile.
+    fn at(&mut self, number: usize, tensor: &Tensor, element: usize) -> Result<&[f32]> {
+        if !self.holds(number, element) {
+            self.advance(number, tensor, element)?;
+        }
+        Ok(&self.values[element - self.held_elements.start..])
+    }
+
     /// Makes the tile that starts at `element`.
-    fn advance(&mut self, exported: &Exported<usize>, element: usize) -> Result<()> {
-        let (number, tensor) = exported.parts[0];
-        let name = exported.name;
+    fn advance(&mut self, number: usize, tensor: &Tensor, element: usize) -> Result<()> {
+        let name = &tensor.name;
         let count = if self.adapted.contains_key(name) {
             self.add(tensor, element)?
         } else {
@@ -313,12 +389,12 @@ struct ReportedTiles<'a> {
 
 impl ValueSource<usize> for ReportedTiles<'_> {
     fn at(&mut self, exported: &Exported<usize>, element: usize) -> Result<&[f32]> {
-        let tiles = &mut *self.tiles;
-        if tiles.held_tensor != exported.parts[0].0 || !tiles.held_elements.contains(&element) {
+        let (number, tensor) = exported.parts[0];
+        if !self.tiles.holds(number, element) {
             (self.progress)(self.bytes)?;
-            tiles.advance(exported, element)?;
-            self.bytes += (tiles.values.len() * exported.dtype.bitsize() / 8) as u64;
+            self.tiles.advance(number, tensor, element)?;
+            self.bytes += (self.tiles.values.len() * exported.dtype.bitsize() / 8) as u64;
         }
-        Ok(&tiles.values[element - tiles.held_elements.start..])
+        self.tiles.at(number, tensor, element)
     }
 }

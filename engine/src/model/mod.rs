@@ -3,6 +3,7 @@
 pub mod assemble;
 pub mod chain;
 pub mod checks;
+pub mod gguf;
 pub mod loaded;
 pub mod lookups;
 pub mod merge;
@@ -147,19 +148,25 @@ impl Model {
         self.method.is_full()
     }
 
-    /// Whether its head is trained.
-    pub fn trains_head(&self) -> bool {
-        self.method.tables().head
+    /// Whether a token's row of its head is trained.
+    pub fn trains_head_row(&self, id: u32) -> bool {
+        self.method.tables().head || self.method.token_rows().is_some_and(|it| it.ids.contains(&id))
     }
 
     /// Whether its embedding is its trained head.
     pub(crate) fn shares_table(&self) -> bool {
-        self.tied_table().is_some_and(|tied| tied.kind == WeightKind::Trained)
+        let kind = |arch| lookups::tied_kind(arch, &self.method);
+        self.architecture.as_ref().and_then(kind) == Some(WeightKind::Trained)
     }
 
-    /// Its embedding, if the head's units hold that, trained or frozen.
+    /// Its embedding, if the head's units hold that, trained or frozen; or the trained rows of it, which
+    /// the last unit holds.
     pub(crate) fn tied_table(&self) -> Option<TiedTable> {
-        let kind = lookups::tied_kind(self.architecture.as_ref()?, &self.method)?;
+        let arch = self.architecture.as_ref()?;
+        if arch.head.is_tied && self.method.token_rows().is_some() {
+            return Some(TiedTable { kind: WeightKind::Trained, units: 1 });
+        }
+        let kind = lookups::tied_kind(arch, &self.method)?;
         Some(TiedTable { kind, units: self.lookups[0].holders.len() })
     }
 
@@ -216,6 +223,7 @@ impl Model {
             has_scaled_outputs: arch
                 .is_some_and(|it| it.layers.iter().any(residual::has_own_output)),
             has_dropout: self.lora().is_some_and(|lora| lora.dropout > 0.0),
+            has_dora: self.lora().is_some_and(|lora| lora.use_dora),
             is_full: self.is_full(),
             has_experts: self.mixture().is_some(),
             is_quantized: self.packing().is_some(),

@@ -43,6 +43,7 @@ impl Model {
                 format!("remove {key}, or take {HEAD_MODULE} out of lora.targets"),
             ));
         }
+        self.check_variants()?;
         let TargetModules::Named(names) = targets else { return Ok(()) };
         let is_half = |module: &str, name: &str| {
             unfused_names(module).iter().flatten().any(|half| ends_with(half, name))
@@ -67,6 +68,32 @@ impl Model {
         };
         let known = Vec::from_iter(self.projections().map(last_part).collect::<BTreeSet<_>>());
         Err(Error::setup(problem, format!("choose lora.targets from {}", known.join(", "))))
+    }
+
+    /// Refuses what DoRA and trained rows cannot go with.
+    fn check_variants(&self) -> Result<()> {
+        let Some(Lora { use_dora, token_rows, tables, .. }) = self.lora() else { return Ok(()) };
+        let mut adapted = self.projections().filter(|module| self.is_adapted(module));
+        let is_on_head = self.is_adapted(HEAD_MODULE);
+        let off_the_head = format!("take {HEAD_MODULE} out of lora.targets");
+        let (problem, help) = if *use_dora && adapted.any(lora::is_parameter) {
+            (
+                "DoRA cannot apply to experts or routers, as it cannot in PEFT".into(),
+                format!("remove lora.use_dora, or set lora.targets = {ATTENTION_MODULES}"),
+            )
+        } else if *use_dora && is_on_head {
+            (format!("DoRA on {HEAD_MODULE} is not supported"), off_the_head)
+        } else if token_rows.is_some() && is_on_head {
+            (format!("model.add_tokens cannot go with LoRA on {HEAD_MODULE}"), off_the_head)
+        } else if token_rows.is_some() && (tables.embedding || tables.head) {
+            (
+                "model.add_tokens cannot go with lora.train_modules".into(),
+                "remove lora.train_modules: the added tokens' rows are trained without it".into(),
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::setup(problem, help))
     }
 
     /// The adapted modules, by their last names where every layer has them.

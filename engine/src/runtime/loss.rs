@@ -15,7 +15,7 @@ pub struct GroupLoss {
 }
 
 /// From a group's number in its step, and the log-probability of each loss token of each of its examples.
-pub type LossFunction = dyn Fn(usize, &[&[f32]]) -> GroupLoss + Send + Sync;
+pub type LossOfGroup = dyn Fn(usize, &[&[f32]]) -> GroupLoss + Send + Sync;
 
 /// A loss over runs of consecutive examples.
 #[derive(Clone)]
@@ -23,7 +23,7 @@ pub struct CustomLoss {
     /// The examples in each run.
     pub group_size: usize,
     /// It is called on a worker's thread.
-    pub function: Arc<LossFunction>,
+    pub function: Arc<LossOfGroup>,
 }
 
 /// What a micro-batch's groups come to.

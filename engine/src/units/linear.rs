@@ -10,6 +10,7 @@ use super::build::Build;
 use super::modules::Modules;
 use super::projection::Projection;
 use super::weights::UnitWeights;
+use crate::adapters::dora::{Dora, DoraBuffers, DoraPass};
 use crate::adapters::low_rank::{LowRank, LowRankBuffers};
 use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
@@ -20,6 +21,7 @@ pub(crate) struct Linear {
     pub projection: Projection,
     pub bias: Option<Place>,
     pub adapter: Option<LowRank>,
+    dora: Option<Dora>,
 }
 
 #[derive(Clone, Copy)]
@@ -27,12 +29,14 @@ pub(crate) struct LinearBuffers {
     /// Scratch for weights that are unpacked, and for 8-bit factors.
     factors: Region,
     adapter: Option<LowRankBuffers>,
+    dora: Option<DoraBuffers>,
 }
 
 impl LinearBuffers {
     /// Some of its rows, of which the first is that token's.
     pub fn part(self, rows: Range<usize>, first_token: usize) -> Self {
-        Self { adapter: self.adapter.map(|it| it.part(rows, first_token)), ..self }
+        let dora = self.dora.map(|it| it.part(rows.clone()));
+        Self { adapter: self.adapter.map(|it| it.part(rows, first_token)), dora, ..self }
     }
 }
 
@@ -82,7 +86,10 @@ impl Linear {
         let adapter = weights.adapt(build.method.lora(), &mut modules);
         let Modules { weights: parts, inputs, form, is_transposed, .. } = modules;
         let projection = Projection::new(weights.base(), parts, inputs, form, is_transposed);
-        Self { projection, bias, adapter }
+        let is_dora = build.method.lora().is_some_and(|lora| lora.use_dora);
+        let dora = (adapter.as_ref().filter(|_| is_dora))
+            .map(|adapter| Dora::new(&mut weights.trained, adapter, projection.outputs()));
+        Self { projection, bias, adapter, dora }
     }
 
     pub fn inputs(&self) -> usize {
@@ -118,7 +125,10 @@ impl Linear {
             output: matmul,
             ..Flops::default()
         };
-        own + self.adapter.as_ref().map(|it| it.flops(needs_input_grad)).unwrap_or_default()
+        let all =
+            own + self.adapter.as_ref().map(|it| it.flops(needs_input_grad)).unwrap_or_default();
+        // DoRA's backward pass reads the output before it is scaled.
+        if self.dora.is_some() { Flops { output: 0.0, ..all } } else { all }
     }
 
     /// A unit's projections run one after another, so they share the room for their factors.
@@ -132,6 +142,7 @@ impl Linear {
         all.map(|linear| LinearBuffers {
             factors,
             adapter: linear.adapter.as_ref().map(|it| it.buffers(workspace)),
+            dora: linear.dora.as_ref().map(|it| it.buffers(workspace, linear.inputs())),
         })
     }
 
@@ -141,6 +152,17 @@ impl Linear {
             Form::Fp8 => Activation::with_peaks(values, workspace),
             _ => values.into(),
         }
+    }
+
+    /// Under DoRA, what takes the place of the projection's and the adapter's own passes.
+    fn dora(&self, ops: &mut Ops, all: LinearBuffers) -> Result<Option<DoraPass<'_>>> {
+        let (Some(dora), Some(buffers), Some(low_rank), Some(low_buffers)) =
+            (&self.dora, all.dora, &self.adapter, all.adapter)
+        else {
+            return Ok(None);
+        };
+        let weight = self.projection.widened(ops, all.factors)?;
+        Ok(Some(DoraPass { dora, buffers, low_rank, low_buffers, weight }))
     }
 
     /// `y (+)= x·Wᵀ + bias`, and the adapter's output.
@@ -154,6 +176,9 @@ impl Linear {
         let x = x.into();
         let more = Destination::add(y.matrix);
         match self.adapter.as_ref().zip(buffers.adapter) {
+            _ if let Some(dora) = self.dora(ops, buffers)? => {
+                dora.forward(ops, Some(y), x.values)?
+            }
             None => self.projection.forward(ops, buffers.factors, y, x)?,
             // The LoRA matmuls are bound by memory, and the base matmul is not. So where they cover the
             // output they write it, and the base matmul accumulates into it.
@@ -186,6 +211,9 @@ impl Linear {
 
     /// The part of the forward pass that the backward pass reads.
     pub fn save(&self, ops: &mut Ops, buffers: LinearBuffers, x: Matrix) -> Result<()> {
+        if let Some(dora) = self.dora(ops, buffers)? {
+            return dora.forward(ops, None, x);
+        }
         let Some((adapter, low_rank)) = self.adapter.as_ref().zip(buffers.adapter) else {
             return Ok(());
         };
@@ -203,6 +231,9 @@ impl Linear {
     ) -> Result<()> {
         let dy = dy.into();
         let x = x.into();
+        if let Some(dora) = self.dora(ops, buffers)? {
+            return dora.backward(ops, dx, dy.values, x.values);
+        }
         if let Some((adapter, low_rank)) = self.adapter.as_ref().zip(buffers.adapter) {
             adapter.backward(ops, low_rank, dx, dy.values, x.values)?;
             dx = dx.map(|dx| Destination::add(dx.matrix));

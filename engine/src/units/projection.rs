@@ -83,7 +83,7 @@ impl Projection {
     }
 
     /// `W` in the model's type, which may take `scratch` if it is quantised.
-    fn widened(self, ops: &mut Ops, scratch: Region) -> Result<Matrix> {
+    pub fn widened(self, ops: &mut Ops, scratch: Region) -> Result<Matrix> {
         Ok(unpacked::widened(ops, Matrices::one(&self.place), scratch)?.get(0))
     }
 

@@ -1,5 +1,6 @@
 //! Reading, quantising and writing checkpoints.
 
+mod added_rows;
 mod carried;
 pub mod checkpoint;
 pub mod convert;

@@ -60,6 +60,15 @@ impl NgramTables {
         Self(layers(arch).map(table).collect())
     }
 
+    pub fn first_hash(&self) -> Option<&NgramHash> {
+        self.0.first().map(|table| &table.hash)
+    }
+
+    /// The tensors of all tables, in the order of their rows.
+    pub fn shard_names(&self) -> Vec<&str> {
+        self.0.iter().flat_map(|table| &table.shards).map(|shard| shard.name.as_str()).collect()
+    }
+
     /// The rows of each token of each of `texts` from its `first` on, one after another.
     pub fn pieces<'a>(&self, texts: impl Iterator<Item = (&'a [u32], usize)>) -> Vec<Piece<'_>> {
         let mut pieces = Vec::new();

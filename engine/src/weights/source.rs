@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rpipe_devices::DType;
+use rpipe_devices::fp8::RUN;
+use rpipe_devices::{DType, Packing};
 use rpipe_offload::{Disk, DiskFile, DiskQueue};
 use safetensors::Dtype;
 
+use super::added_rows::AddedRows;
 use super::checkpoint::Checkpoint;
 use super::convert::{AT_ONCE, convert};
 use super::encoding::{LastMatrix, StoredTensor, bytes, locate};
@@ -25,6 +27,7 @@ pub(crate) struct WeightSource {
     pub(super) origin: WeightOrigin,
     /// The model's names, if its LM head is to be read from its embedding.
     tied: Option<TensorNames>,
+    added_rows: Option<AddedRows>,
     pub(super) last: LastMatrix,
     /// That of its files, if it has any.
     pub layout: Arc<FileLayout>,
@@ -56,13 +59,19 @@ impl WeightSource {
             Weights::Random(seed) => WeightOrigin::Random(RandomWeights::new(*seed, arch)),
             Weights::Given(given) => WeightOrigin::Given(Arc::clone(given)),
             Weights::Checkpoint(files) => {
-                return Ok(
-                    Self { ngrams, ..Self::of_files(files, disk, |name| name)? }.with_head_of(arch)
-                );
+                let source = Self::of_files(files, disk, |name| name)?.with_head_of(arch);
+                return Ok(Self { ngrams, added_rows: arch.and_then(AddedRows::of), ..source });
             }
         };
-        Ok(Self { origin, tied: None, last: LastMatrix::default(), layout: Arc::default(), ngrams }
-            .with_head_of(arch))
+        Ok(Self {
+            origin,
+            tied: None,
+            added_rows: None,
+            last: LastMatrix::default(),
+            layout: Arc::default(),
+            ngrams,
+        }
+        .with_head_of(arch))
     }
 
     /// The same, with the LM head read from the embedding if `arch` ties them and files have no head.
@@ -84,6 +93,7 @@ impl WeightSource {
         Ok(Self {
             origin,
             tied: None,
+            added_rows: None,
             last: LastMatrix::default(),
             layout: Arc::clone(&checkpoint.layout),
             ngrams: Arc::default(),
@@ -136,6 +146,42 @@ impl WeightSource {
 
     /// Puts the values of `pieces` in `out`.
     pub fn read(
+        &self,
+        queue: &mut DiskQueue,
+        pieces: &[Piece],
+        out: &mut [u8],
+        dtype: DType,
+    ) -> Result<()> {
+        let Some(added) = &self.added_rows else {
+            return self.read_stored(queue, pieces, out, dtype);
+        };
+        added.read(pieces, out, dtype, &mut |pieces, out, dtype| {
+            self.read_stored(queue, pieces, out, dtype)
+        })
+    }
+
+    /// The values that a piece has after a round trip through `packing`.
+    pub fn read_rounded(
+        &self,
+        queue: &mut DiskQueue,
+        piece: &Piece,
+        packing: Packing,
+    ) -> Result<Vec<f32>> {
+        let start = piece.elements.start / packing.group() * packing.group();
+        let groups = start..piece.elements.end.next_multiple_of(packing.group());
+        let mut values = vec![0.0; groups.len().next_multiple_of(RUN)];
+        let whole_groups = Piece { elements: groups, at: 0, ..*piece };
+        self.read(queue, &[whole_groups], bytemuck::cast_slice_mut(&mut values), DType::F32)?;
+        let mut packed = vec![0; packing.run_bytes()];
+        for run in values.chunks_mut(RUN) {
+            packing.pack(run, &mut packed);
+            let (codes, scales) = packed.split_at(packing.code_bytes(RUN));
+            packing.decode(codes, scales, run);
+        }
+        Ok(values[piece.elements.start - start..][..piece.elements.len()].into())
+    }
+
+    fn read_stored(
         &self,
         queue: &mut DiskQueue,
         pieces: &[Piece],

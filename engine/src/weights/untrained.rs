@@ -17,7 +17,7 @@ const ALIKE: f64 = 0.999;
 /// Whether the token `id` seems so. `weights` must have passed [`crate::Model::check`].
 pub fn is_untrained(arch: &Architecture, weights: &Checkpoint, id: u32) -> bool {
     let id = id as usize;
-    let count = arch.vocabulary;
+    let count = arch.stored_vocabulary();
     let dot = |a: &[f32], b: &[f32]| {
         a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>()
     };

@@ -4,7 +4,7 @@
 //! `marks`, and `capabilities` in that of the template at hand. `template` renders it with the help of
 //! `python`. `targets` finds the assistant's turns in a `marked` render, each up to one of the template's
 //! `end_markers`, and `examples` sees that each is trained once, with its reasoning. `prompting` renders a chat
-//! that is to be answered.
+//! that is to be answered, and `ollama` turns such prompts into a template of its own.
 
 mod capabilities;
 mod end_markers;
@@ -13,6 +13,7 @@ mod marked;
 mod marks;
 mod message;
 mod messages;
+pub(crate) mod ollama;
 mod parts;
 mod prompting;
 mod python;

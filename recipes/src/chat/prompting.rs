@@ -52,6 +52,11 @@ impl PromptFormat {
         }
     }
 
+    /// The text of a chat's prompt.
+    pub fn prompt(&self, chat: &Chat) -> Result<String> {
+        self.render(chat, Ending::Prompting)
+    }
+
     /// The text that `answer` adds to the prompt of `chat`.
     pub fn answer(&self, mut chat: Chat, answer: Message) -> Result<String> {
         let prompt = self.render(&chat, Ending::Prompting)?;

@@ -37,6 +37,7 @@ pub(super) fn of_settings(
     let ModelSection {
         template_args,
         eos_token,
+        add_tokens,
         written_args: _,
         chat_template: _,
         template_date: _,
@@ -51,13 +52,16 @@ pub(super) fn of_settings(
     let is_dated = texts.iter().flatten().any(|text| text.contains("strftime_now"));
     let date = is_dated.then(|| recipe.model.template_date());
     // Any other build may tokenise in another way.
-    let build = (env!("CARGO_PKG_VERSION"), std::env::current_exe().ok().and_then(|p| stamp(&p)));
+    let module = process_path::get_dylib_path().filter(|it| it.extension() == Some("so".as_ref()));
+    let code = module.or_else(|| std::env::current_exe().ok());
+    let build = (env!("CARGO_PKG_VERSION"), code.and_then(|file| stamp(&file)));
     let files = tokenizer::INPUTS.map(|name| content(&folder.join(name)).ok());
     let objective = (recipe.train.objective, keeps_questions, &recipe.rewards);
     let data = (columns, system, max_length, too_long, train_on, limits, objective);
     let mut hash = Xxh3::new();
     hash.update(
-        format!("{:?}", (build, files, texts, template_args, date, eos_token, data)).as_bytes(),
+        format!("{:?}", (build, files, texts, template_args, date, eos_token, add_tokens, data))
+            .as_bytes(),
     );
     hash
 }

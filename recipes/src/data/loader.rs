@@ -42,8 +42,8 @@ impl Loader {
     ) -> Result<Dataset> {
         let dataset = self.build(recipe, model_folder, limits, &mut progress, IfMissing::Refuse)?;
         let templates = Sources::find(&recipe.model, model_folder)?;
-        let eos_token = recipe.model.eos_token.as_deref();
-        let mut files = saved::tokenizer_files(model_folder, templates.as_ref(), eos_token)?;
+        let mut files =
+            saved::tokenizer_files(model_folder, templates.as_ref(), Some(&recipe.model))?;
         files.extend(saved::processor_files(model_folder, templates.as_ref())?);
         Ok(Dataset { files, ..dataset })
     }

@@ -6,7 +6,7 @@ use super::encode::{EncodedRow, Encoder};
 use super::fields::Fields;
 use super::note::{Missing, Note};
 use super::row::Row;
-use super::row::preference::{self, Verdict};
+use super::row::preference::{self, JudgedRow};
 use super::row::prompt::PromptRow;
 use super::{Detail, Example, Question, RuleScorer, estimate};
 use crate::{Columns, Error, Objective, Result, RewardRule, RewardSource, TooLong};
@@ -38,7 +38,7 @@ fn preferences(
     let verdicts =
         preference::read(record, columns, encoder.recipe, encoder.templates, &mut outcome.notes)?;
     let count = verdicts.len();
-    for Verdict { row, is_desirable, is_raw } in verdicts {
+    for JudgedRow { row, is_desirable, is_raw } in verdicts {
         let mut texts = match row {
             Row::Pair(chat) if is_raw && encoder.missing != Some(Missing::Tokenizer) => {
                 vec![encoder.joined(&chat, outcome)?]

@@ -24,7 +24,7 @@ const MOST_LISTING_BYTES: u64 = 128 << 20;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'-').remove(b'_');
 
 /// What the hub says of a file.
-pub(super) enum Answer {
+pub(super) enum HubReply {
     Found(Remote),
     Missing,
     /// A 404 that anything between here and the hub may have sent.
@@ -109,19 +109,19 @@ impl Client {
         commit: &str,
         file: &str,
         watcher: Watcher,
-    ) -> Result<Answer, RequestFailure> {
+    ) -> Result<HubReply, RequestFailure> {
         let answer = self.describe(commit, file, watcher)?;
-        if !matches!(answer, Answer::Unclear) {
+        if !matches!(answer, HubReply::Unclear) {
             return Ok(answer);
         }
         // Some mirrors answer so for every missing file.
         let listing = self.list(commit, watcher);
         if listing.is_some_and(|names| !names.contains(file)) {
-            return Ok(Answer::Missing);
+            return Ok(HubReply::Missing);
         }
         std::thread::sleep(self.first_pause);
         match self.describe(commit, file, watcher)? {
-            Answer::Unclear if listing.is_some() => {
+            HubReply::Unclear if listing.is_some() => {
                 Err(self.server.unreachable(format!("it lists {file}, and answers 404 for it")))
             }
             answer => Ok(answer),
@@ -133,13 +133,13 @@ impl Client {
         commit: &str,
         file: &str,
         watcher: Watcher,
-    ) -> Result<Answer, RequestFailure> {
+    ) -> Result<HubReply, RequestFailure> {
         let path = self.path(commit, file);
         let response = self.server.request(Method::HEAD, &path, 0, watcher)?;
         if response.status() == 404 {
             let is_hubs = header(&response, "x-error-code") == Some("EntryNotFound")
                 && header(&response, "x-repo-commit") == Some(commit);
-            return Ok(if is_hubs { Answer::Missing } else { Answer::Unclear });
+            return Ok(if is_hubs { HubReply::Missing } else { HubReply::Unclear });
         }
         let etag = header(&response, "x-linked-etag").or(header(&response, "etag"));
         let etag = etag.map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
@@ -151,7 +151,7 @@ impl Client {
             header(&response, "content-length").filter(|_| response.status().is_success());
         let size =
             header(&response, "x-linked-size").or(own_size).and_then(|size| size.parse().ok());
-        Ok(Answer::Found(Remote { name: file.into(), path, etag: etag.into(), size }))
+        Ok(HubReply::Found(Remote { name: file.into(), path, etag: etag.into(), size }))
     }
 
     /// The names of the commit's files, if the server lists them.

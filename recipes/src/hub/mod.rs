@@ -41,7 +41,7 @@ impl Hub {
         model: &ModelSection,
         mut progress: impl FnMut(Progress),
     ) -> Result<ModelFolder> {
-        let eos_token = model.eos_token.clone();
+        let settings = model.clone();
         if is_gguf(&model.path) {
             return Err(Error::new(
                 format!("{} is in GGUF, which is not supported", model.path),
@@ -50,7 +50,7 @@ impl Hub {
         }
         let name = match &model.path {
             ModelPath::Folder(path) if path.join(CONFIG).is_file() => {
-                return Ok(ModelFolder { path: path.clone(), snapshot: None, eos_token });
+                return Ok(ModelFolder { path: path.clone(), snapshot: None, settings });
             }
             ModelPath::Hub(name) if is_name(name) && is_revision(&model.revision) => name,
             other => {
@@ -79,7 +79,7 @@ impl Hub {
         check_known(&snapshot, model, &unknown)?;
         // Only now, so that an interrupted update leaves the older commit usable offline.
         snapshot.cache.remember(&model.revision, &snapshot.commit);
-        Ok(ModelFolder { path, snapshot: Some(snapshot), eos_token })
+        Ok(ModelFolder { path, snapshot: Some(snapshot), settings })
     }
 }
 
@@ -124,7 +124,7 @@ fn is_gguf(model: &ModelPath) -> bool {
 pub struct ModelFolder {
     path: PathBuf,
     snapshot: Option<Snapshot>,
-    eos_token: Option<String>,
+    settings: ModelSection,
 }
 
 impl ModelFolder {
@@ -134,9 +134,9 @@ impl ModelFolder {
     }
 
     /// The files that describe the model, to write beside new weights for it. They name the
-    /// recipe's `model.eos_token`, if it has one.
-    pub fn config_files(&self) -> Result<Vec<SavedFile>> {
-        saved::config_files(&self.path, self.eos_token.as_deref())
+    /// recipe's `model.eos_token`, if it has one, and the size of a vocabulary that has `grown`.
+    pub fn config_files(&self, grown: Option<usize>) -> Result<Vec<SavedFile>> {
+        saved::config_files(&self.path, &self.settings, grown)
     }
 
     /// The commit that a hub model's revision stands for.

@@ -1,7 +1,7 @@
 //! One commit of a repository, from the cache as far as that has it.
 
 use super::cache::Cache;
-use super::client::{self, Answer, Client};
+use super::client::{self, Client, HubReply};
 use super::http::RequestFailure;
 use super::repo::Repo;
 use super::{Hub, Watcher};
@@ -93,15 +93,15 @@ impl Snapshot {
             return Ok(Presence::Absent);
         }
         match client.find(commit, file, watcher)? {
-            Answer::Found(remote) => {
+            HubReply::Found(remote) => {
                 let fill = |partial: &mut _| client.download(&remote, partial, watcher);
                 cache.add(commit, file, &remote.etag, fill).map(|()| Presence::Present)
             }
-            Answer::Missing => {
+            HubReply::Missing => {
                 cache.note_absent(commit, file);
                 Ok(Presence::Absent)
             }
-            Answer::Unclear => Ok(by_cache()),
+            HubReply::Unclear => Ok(by_cache()),
         }
     }
 

@@ -24,48 +24,40 @@ pub(super) const PCIE_4: f64 = 25.0 * GB;
 const PCIE_5: f64 = 50.0 * GB;
 
 pub(super) struct KnownGpu {
-    pub model: &'static str,
+    model: &'static str,
     gib: u64,
     /// Dense bf16 with f32 accumulation, which GeForce cards run at half their f16 rate.
     peak_tflops: f64,
     memory_gb_per_second: f64,
+    generation: GpuGeneration,
+    lanes: u32,
+}
+
+struct GpuGeneration {
     capability: [i32; 2],
     x16_link: f64,
 }
 
-pub(super) static CARDS: [KnownGpu; 4] = [
-    KnownGpu {
-        model: "3060",
-        gib: 12,
-        peak_tflops: 25.5,
-        memory_gb_per_second: 360.0,
-        capability: [8, 6],
-        x16_link: PCIE_4,
-    },
-    KnownGpu {
-        model: "3090",
-        gib: 24,
-        peak_tflops: 71.0,
-        memory_gb_per_second: 936.0,
-        capability: [8, 6],
-        x16_link: PCIE_4,
-    },
-    KnownGpu {
-        model: "4090",
-        gib: 24,
-        peak_tflops: 165.2,
-        memory_gb_per_second: 1008.0,
-        capability: [8, 9],
-        x16_link: PCIE_4,
-    },
-    KnownGpu {
-        model: "5090",
-        gib: 32,
-        peak_tflops: 209.5,
-        memory_gb_per_second: 1792.0,
-        capability: [12, 0],
-        x16_link: PCIE_5,
-    },
+const AMPERE: GpuGeneration = GpuGeneration { capability: [8, 6], x16_link: PCIE_4 };
+const ADA: GpuGeneration = GpuGeneration { capability: [8, 9], x16_link: PCIE_4 };
+const BLACKWELL: GpuGeneration = GpuGeneration { capability: [12, 0], x16_link: PCIE_5 };
+
+#[rustfmt::skip]
+static CARDS: [KnownGpu; 14] = [
+    KnownGpu { model: "3060", gib: 12, peak_tflops: 25.5, memory_gb_per_second: 360.0, generation: AMPERE, lanes: 16 },
+    KnownGpu { model: "3090", gib: 24, peak_tflops: 71.0, memory_gb_per_second: 936.0, generation: AMPERE, lanes: 16 },
+    KnownGpu { model: "4060 Ti", gib: 16, peak_tflops: 44.1, memory_gb_per_second: 288.0, generation: ADA, lanes: 8 },
+    KnownGpu { model: "4060 Ti 8GB", gib: 8, peak_tflops: 44.1, memory_gb_per_second: 288.0, generation: ADA, lanes: 8 },
+    KnownGpu { model: "4070", gib: 12, peak_tflops: 58.3, memory_gb_per_second: 504.0, generation: ADA, lanes: 16 },
+    KnownGpu { model: "4070 Ti Super", gib: 16, peak_tflops: 88.2, memory_gb_per_second: 672.0, generation: ADA, lanes: 16 },
+    KnownGpu { model: "4080", gib: 16, peak_tflops: 97.5, memory_gb_per_second: 717.0, generation: ADA, lanes: 16 },
+    KnownGpu { model: "4090", gib: 24, peak_tflops: 165.2, memory_gb_per_second: 1008.0, generation: ADA, lanes: 16 },
+    KnownGpu { model: "5060 Ti", gib: 16, peak_tflops: 47.4, memory_gb_per_second: 448.0, generation: BLACKWELL, lanes: 8 },
+    KnownGpu { model: "5060 Ti 8GB", gib: 8, peak_tflops: 47.4, memory_gb_per_second: 448.0, generation: BLACKWELL, lanes: 8 },
+    KnownGpu { model: "5070", gib: 12, peak_tflops: 61.7, memory_gb_per_second: 672.0, generation: BLACKWELL, lanes: 16 },
+    KnownGpu { model: "5070 Ti", gib: 16, peak_tflops: 87.9, memory_gb_per_second: 896.0, generation: BLACKWELL, lanes: 16 },
+    KnownGpu { model: "5080", gib: 16, peak_tflops: 112.6, memory_gb_per_second: 960.0, generation: BLACKWELL, lanes: 16 },
+    KnownGpu { model: "5090", gib: 32, peak_tflops: 209.5, memory_gb_per_second: 1792.0, generation: BLACKWELL, lanes: 16 },
 ];
 
 /// A built-in card's peak rates, which no real work reaches.
@@ -88,12 +80,20 @@ impl Datasheet {
 }
 
 impl KnownGpu {
+    /// By its name, with or without "RTX", and whatever its case and its spaces.
     pub fn find(model: &str) -> Option<&'static Self> {
-        CARDS.iter().find(|card| card.model == model)
+        let model = compact(model);
+        let model = model.trim_start_matches("rtx");
+        let is_named = |card: &&Self| {
+            let own = compact(card.model);
+            own == model || format!("{own}{}gb", card.gib) == model
+        };
+        CARDS.iter().find(is_named)
     }
 
     /// This card in a machine that has `cards` in all.
     pub fn among(&self, cards: usize) -> GpuProfile {
+        let GpuGeneration { capability, x16_link } = self.generation;
         GpuProfile {
             name: format!("RTX {}", self.model),
             vram: self.gib * GIB - RESERVED_VRAM,
@@ -101,8 +101,9 @@ impl KnownGpu {
             f16_speedup: F16_SPEEDUP,
             fp8_speedup: FP8_SPEEDUP,
             int8_speedup: INT8_SPEEDUP,
-            capability: Some(self.capability),
-            link_bytes_per_second: link(self.x16_link, cards),
+            capability: Some(capability),
+            link_bytes_per_second: link(x16_link, cards)
+                .min(x16_link * f64::from(self.lanes) / 16.0),
         }
     }
 }
@@ -127,16 +128,37 @@ pub(super) fn host(name: String, gpus: Vec<GpuProfile>) -> MachineProfile {
     }
 }
 
-/// The machine called `2x4090`, or `4090` for one card.
+/// The machine called `2x4090`, `4090` for one card, or `2x4090+3090` for a mixed set.
 pub(super) fn machine(name: &str) -> Option<MachineProfile> {
-    let (count, model) = name.split_once(['x', 'X']).unwrap_or(("1", name));
-    let count = COUNTS.into_iter().find(|cards| cards.to_string() == count)?;
-    let gpu = KnownGpu::find(model)?.among(count);
-    Some(host(format!("{count}x{model}"), vec![gpu; count]))
+    let mut cards = Vec::new();
+    let mut parts = Vec::new();
+    for part in name.split('+').map(compact) {
+        let counted = part.split_once('x').filter(|(count, _)| *count != "rt");
+        let (count, model) = counted.unwrap_or(("1", &part));
+        let count = COUNTS.into_iter().find(|cards| cards.to_string() == count)?;
+        let card = KnownGpu::find(model)?;
+        cards.extend(std::iter::repeat_n(card, count));
+        parts.push(format!("{count}x{}", compact(card.model)));
+    }
+    let gpus = cards.iter().map(|card| card.among(cards.len())).collect();
+    COUNTS.contains(&cards.len()).then(|| host(parts.join("+"), gpus))
 }
 
 /// The names that `machine` knows, in words.
 pub(super) fn names() -> String {
-    let names = CARDS.each_ref().map(|card| format!("Nx{}", card.model)).join(", ");
-    format!("one of {names} with N from {} to {} (such as 2x4090)", COUNTS.start(), COUNTS.end())
+    format!(
+        "{} to {} cards as in 2x4090 or 4090+3090, of {}",
+        COUNTS.start(),
+        COUNTS.end(),
+        models()
+    )
+}
+
+/// All built-in cards.
+pub(super) fn models() -> String {
+    CARDS.each_ref().map(|card| format!("\"{}\"", compact(card.model))).join(", ")
+}
+
+fn compact(name: &str) -> String {
+    name.to_lowercase().replace([' ', '-', '_'], "")
 }

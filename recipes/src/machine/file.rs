@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::built_in::{self, CARDS, KnownGpu, OPTIMIZER_SHARE, PCIE_4};
+use super::built_in::{self, KnownGpu, OPTIMIZER_SHARE, PCIE_4, models};
 use super::{GB, GIB, GpuProfile, MachineProfile, RESERVED_VRAM, TERA};
 use crate::toml_file::{Lookup, Section, Setting};
 use crate::{ByteSize, Result};
@@ -69,7 +69,7 @@ fn gpu(section: &Section, cards: usize) -> Result<GpuProfile> {
     let usual = match section.optional("card", card)? {
         Some(card) => card.among(cards),
         None => {
-            let help = format!("set both vram and tflops, or set card to {}", models());
+            let help = format!("set both vram and tflops, or set card to one of {}", models());
             GpuProfile {
                 name: "GPU".into(),
                 vram: vram(section.required("vram", &help)?)?,
@@ -96,13 +96,9 @@ fn card(setting: &Setting) -> Result<&'static KnownGpu> {
     // With or without its quotes, 4090 can mean only one thing.
     let model = setting.value.as_str().map_or_else(|| setting.value.to_string(), String::from);
     KnownGpu::find(&model).ok_or_else(|| {
-        let help = format!("set it to {}, or remove it and set vram and tflops", models());
+        let help = format!("set it to one of {}; or remove it and set vram and tflops", models());
         setting.error("is not a built-in card", help)
     })
-}
-
-fn models() -> String {
-    CARDS.each_ref().map(|card| format!("\"{}\"", card.model)).join(" or ")
 }
 
 /// What a job can use of a card of this size.

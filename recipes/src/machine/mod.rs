@@ -8,10 +8,13 @@ mod profile;
 use std::path::Path;
 
 use crate::error::excerpt;
-use crate::{Error, Result};
+use crate::{ByteSize, Error, Result};
 pub use built_in::Datasheet;
 use profile::{GB, GIB, RESERVED_VRAM, TERA};
 pub use profile::{GpuProfile, MachineProfile};
+
+/// What a desktop takes of a machine's memory. A run also leaves it a sixteenth.
+const SYSTEM_RAM: u64 = 2 * GIB;
 
 impl MachineProfile {
     /// The built-in machine of this name, or else the machine file at this path.
@@ -19,7 +22,7 @@ impl MachineProfile {
         if let Some(machine) = built_in::machine(name_or_path) {
             return Ok(machine);
         }
-        let help = format!("give {}, or the path of a machine file", built_in::names());
+        let help = format!("give {}; or the path of a machine file", built_in::names());
         let path = Path::new(name_or_path);
         if path.try_exists().is_ok_and(|exists| !exists) {
             let name = excerpt(name_or_path);
@@ -27,6 +30,17 @@ impl MachineProfile {
             return Err(Error::new(problem, help));
         }
         file::read(path, &help)
+    }
+
+    /// The same with this much memory installed, of which the system keeps a part.
+    pub fn with_installed_ram(self, ByteSize(installed): ByteSize) -> Result<Self> {
+        let kept = SYSTEM_RAM + installed / 16;
+        if installed <= kept {
+            let problem =
+                format!("a machine with {} of RAM has none to spare", ByteSize(installed));
+            return Err(Error::new(problem, "give all of its memory, as in --ram 64GiB"));
+        }
+        Ok(Self { ram: Some(installed - kept), ..self })
     }
 
     /// `ram`, or else what such a machine commonly has: 128 GiB a card, or 64 GiB for a card of

@@ -69,6 +69,7 @@ pub(super) struct JobKind {
     pub objective: Objective,
     pub length: Length,
     pub has_held_out_rows: bool,
+    pub keeps_checkpoints: bool,
 }
 
 pub(super) fn set<T>(field: &mut T, value: Result<T>) -> Result<()> {

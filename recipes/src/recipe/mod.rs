@@ -11,6 +11,7 @@ mod settings;
 mod sources;
 mod unknown;
 mod values;
+mod yaml;
 
 pub use load::engine_sections;
 pub use resume::UNDO_THE_CHANGE;

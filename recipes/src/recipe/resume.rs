@@ -61,6 +61,9 @@ impl Recipe {
         now.data.eval_overlap = now.data.eval_overlap.or(earlier.data.eval_overlap);
         now.output.dtype = now.output.dtype.or(earlier.output.dtype);
         now.lora.inherit = now.lora.inherit.or(earlier.lora.inherit);
+        if now.lora.from.is_some() && now.model.add_tokens.is_empty() {
+            now.model.add_tokens.clone_from(&earlier.model.add_tokens);
+        }
         if now.lora.inherits() {
             now.model.eos_token = now.model.eos_token.or(earlier.model.eos_token.clone());
             now.data.system = now.data.system.or(earlier.data.system.clone());

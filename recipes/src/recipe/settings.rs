@@ -6,7 +6,7 @@ use toml::Value;
 
 use super::rewards;
 use super::sections::{self, ByKey, KnownKey};
-use super::unknown;
+use super::{unknown, yaml};
 use crate::error::excerpt;
 use crate::toml_file::{Section, Setting, TableEntry, closest, join};
 use crate::{Error, Result};
@@ -53,7 +53,8 @@ impl RawSettings {
     }
 
     fn add_file(&mut self) -> Result<()> {
-        let top = Section::read(&self.file, "give the path of a recipe file, written in TOML")?;
+        let top = Section::read(&self.file, "give the path of a recipe file, written in TOML")
+            .map_err(|error| yaml::refusal(&self.file).unwrap_or(error))?;
         let mut base = join(&self.working_folder, &self.file);
         base.pop();
         let mut add = |setting: Setting| {

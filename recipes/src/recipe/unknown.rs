@@ -34,8 +34,8 @@ pub(super) fn check(key: &str) -> Result<()> {
 fn advice(key: &str) -> String {
     let key = key.to_lowercase().replace('-', "_");
     let (section, name) = key.split_once('.').unwrap_or(("", &key));
-    if let Some((_, why)) = NEEDLESS.iter().find(|(names, _)| names.contains(&name)) {
-        return why.to_string();
+    if let Some(why) = needless(name) {
+        return why.into();
     }
     match meant(section, name) {
         Some(key) => {
@@ -51,6 +51,21 @@ fn advice(key: &str) -> String {
     }
 }
 
+/// What to do about another trainer's key that has no counterpart.
+pub(super) fn needless(name: &str) -> Option<&'static str> {
+    NEEDLESS.iter().find(|(names, _)| names.contains(&name)).map(|(_, why)| *why)
+}
+
+/// The key that is exactly another trainer's.
+pub(super) fn counterpart(name: &str) -> Option<KnownKey> {
+    KnownKey::all().find(|key| spellings(key).iter().any(|spelling| spelling == name))
+}
+
+fn spellings(key: &KnownKey) -> Vec<String> {
+    let own = [key.name.into(), format!("{}_{}", key.section, key.name)];
+    own.into_iter().chain(key.other_names.iter().map(|name| name.to_string())).collect()
+}
+
 pub(super) fn sections_help() -> String {
     format!("keys go under the sections [{}]", sections::names().join("], ["))
 }
@@ -63,11 +78,7 @@ fn meant(section: &str, name: &str) -> Option<KnownKey> {
     if section == "output" && ["path", "folder"].contains(&name) {
         return KnownKey::find("output.dir");
     }
-    let distance = |key: &KnownKey| {
-        let joined = format!("{}_{}", key.section, key.name);
-        let spellings = [key.name, &joined].into_iter().chain(key.other_names.iter().copied());
-        spellings.filter_map(|spelling| typos(name, spelling)).min()
-    };
+    let distance = |key: &KnownKey| spellings(key).iter().filter_map(|it| typos(name, it)).min();
     let near = KnownKey::all().filter_map(|key| Some((distance(&key)?, key)));
     near.min_by_key(|(typos, key)| (*typos, key.section != section)).map(|(_, key)| key)
 }

@@ -4,6 +4,7 @@ mod added;
 mod class;
 mod encoded;
 mod files;
+pub(crate) mod gguf;
 mod words;
 
 use std::collections::{BTreeMap, HashMap};
@@ -104,9 +105,25 @@ impl Tokenizer {
         })
     }
 
-    /// The folder's tokenizer, with any `model.eos_token` as its EOS.
+    /// The same with those of these tokens that it lacks, as transformers' `add_tokens` would number them.
+    pub fn with_tokens(mut self, spellings: &[String]) -> Result<Self> {
+        let new = spellings.iter().filter(|it| self.inner.token_to_id(it).is_none());
+        let new = Vec::from_iter(new.map(|it| AddedToken::from(it, false).normalized(false)));
+        if !new.is_empty() {
+            self.inner.add_tokens(new).map_err(|cause| {
+                Error::new(
+                    format!("the tokenizer cannot take model.add_tokens: {cause}"),
+                    "list fewer",
+                )
+            })?;
+            self.words = WordCache::new(&self.inner);
+        }
+        Ok(self)
+    }
+
+    /// The folder's tokenizer, with `model.add_tokens`, and any `model.eos_token` as its EOS.
     pub fn for_model(model: &ModelSection, folder: &Path) -> Result<Self> {
-        let mut tokenizer = Self::load(folder)?;
+        let mut tokenizer = Self::load(folder)?.with_tokens(&model.add_tokens)?;
         let Some(spelling) = &model.eos_token else { return Ok(tokenizer) };
         let eos = tokenizer.id_of_eos(spelling)?;
         if !tokenizer.control.contains_key(&eos) {
@@ -139,7 +156,9 @@ impl Tokenizer {
             let near = Vec::from_iter(near.iter().take(5).map(|(_, token)| token));
             Error::new(
                 format!("model.eos_token = {:?} is not a token of this model", excerpt(spelling)),
-                format!("no token can be added, so set it to one of the model's, such as {near:?}"),
+                format!(
+                    "list it in model.add_tokens, or set it to one of the model's, such as {near:?}"
+                ),
             )
         })
     }

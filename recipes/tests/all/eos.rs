@@ -34,7 +34,7 @@ fn it_ends_text_and_turns_and_is_saved_for_generation() {
     assert_eq!(saved(dataset.tokenizer_files(), "generation_config.json"), generation);
 
     let folder = Hub::from_variables(|_| None).open(&job.recipe(&eos).unwrap().model, |_| ());
-    let files = folder.unwrap().config_files().unwrap();
+    let files = folder.unwrap().config_files(None).unwrap();
     assert_eq!(saved(&files, "config.json")["eos_token_id"], 3);
     assert_eq!(saved(&files, "generation_config.json"), generation);
     refused(job.load(&["model.eos_token=<ned>"]), "not a token of this model", "[\"<end>\"");

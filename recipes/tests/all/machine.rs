@@ -64,11 +64,11 @@ fn built_in_machines_have_the_documented_figures() {
 fn other_names_are_paths() {
     assert_eq!(built_in("4090"), built_in("1x4090"));
     assert_eq!(built_in("8X5090").name, "8x5090");
-    for name in ["0x4090", "9x4090", "+1x4090", "x4090", "2x4080", "./1x4090", ""] {
-        refused(MachineProfile::find(name), "neither", "Nx3060, Nx3090, Nx4090, Nx5090");
+    for name in ["0x4090", "9x4090", "+1x4090", "x4090", "2x2080", "./1x4090", ""] {
+        refused(MachineProfile::find(name), "neither", r#""3060", "3090", "4060ti""#);
     }
     let job = Job::bare();
-    refused(MachineProfile::find(job.path("model").to_str().unwrap()), "cannot read", "Nx4090");
+    refused(MachineProfile::find(job.path("model").to_str().unwrap()), "cannot read", "2x4090");
 }
 
 #[test]
@@ -133,7 +133,7 @@ fn a_bad_line_is_named_with_its_cure() {
         ("link_gb_per_second = 25e9", "3: gpus.link_gb_per_second", "GB/s"),
         ("link = 6", "3: unknown key gpus.link", "did you mean link_gb_per_second?"),
         ("ram = \"64GiB\"", "3: unknown key gpus.ram", "in the section host"),
-        ("[[gpus]]\ncard = \"4080\"", "4: gpus.card = \"4080\" is not a built-in", "\"4090\""),
+        ("[[gpus]]\ncard = \"2080\"", "4: gpus.card = \"2080\" is not a built-in", "\"4090\""),
         ("[[gpus]]\ntflops = 9", "3: gpus.vram is missing", "set card"),
         ("[[gpus]]\nvram = \"8GiB\"", "3: gpus.tflops is missing", "set card"),
         ("[hosts]", "3: unknown key hosts", "did you mean host?"),

@@ -108,6 +108,8 @@ fn two_keys_are_enough() {
         precision: Precision::Auto,
         optimizer_state: OptimizerState::F32,
         eval_every: None,
+        early_stopping: None,
+        min_lr_ratio: 0.0,
         seed: 42,
     };
     assert_eq!(train, defaults);

@@ -12,9 +12,9 @@ use serde_json::{Value, json};
 use signal_hook::consts::SIGINT;
 use signal_hook::flag;
 
-use crate::decoding::{CUT_OFF, DecodingFlags, show, speed};
-use crate::failure::{Failure, Result, tell};
-use crate::progress::Preparing;
+use super::decoding::{CUT_OFF, DecodingFlags, show, speed};
+use super::failure::{Failure, Result, tell};
+use super::progress::Preparing;
 
 const HELP: &str = "/clear starts again, /tool TEXT gives a call's result, and /exit or Ctrl-D ends. \
                     A line that ends with \\ goes on. Ctrl-C cuts an answer short";

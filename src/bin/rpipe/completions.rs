@@ -3,7 +3,7 @@
 use clap::{Args, Command};
 use clap_complete::Shell;
 
-use crate::failure::{Result, answer};
+use super::failure::{Result, answer};
 
 #[derive(Args)]
 #[command(after_help = "To install it:

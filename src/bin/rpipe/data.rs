@@ -4,8 +4,8 @@ use std::io::{BufWriter, ErrorKind, IsTerminal, stdout};
 
 use rpipe::{Data, Recipe};
 
-use crate::failure::{Failure, Result, answer};
-use crate::progress::Preparing;
+use super::failure::{Failure, Result, answer};
+use super::progress::Preparing;
 
 /// What is printed: some lines for people, or examples as JSON.
 pub enum Shown {

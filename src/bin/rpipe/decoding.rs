@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use rpipe::GenerateOptions;
 
-use crate::failure::{Failure, Result};
+use super::failure::{Failure, Result};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use clap::Args;
 use rpipe::DoctorOptions;
 
-use crate::failure::{Result, answer, tell};
-use crate::relaunch::{inherited, relaunch};
+use super::failure::{Result, answer, tell};
+use super::relaunch::{inherited, relaunch};
 
 #[derive(Args)]
 pub struct Arguments {

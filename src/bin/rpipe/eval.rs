@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use rpipe::EvaluateOptions;
 
-use crate::decoding::show;
-use crate::failure::{Result, answer};
-use crate::progress::Preparing;
+use super::decoding::show;
+use super::failure::{Result, answer};
+use super::progress::Preparing;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -3,19 +3,21 @@
 use std::process::ExitCode;
 
 use rpipe::{Event, Outcome, Run};
+use serde_json::json;
 
-use crate::failure::{Result, answer, message, tell};
-use crate::progress::{Preparing, Training};
-use crate::relaunch::relaunch;
-use crate::signals::Signals;
+use super::failure::{Result, answer, message, tell};
+use super::plan::OutputFormat;
+use super::progress::{Preparing, Training};
+use super::relaunch::relaunch;
+use super::signals::Signals;
 
-pub fn run(run: Run) -> Result<ExitCode> {
+pub fn run(run: Run, format: OutputFormat) -> Result<ExitCode> {
     let signals = Signals::watch(run.stop_handle(), "finishing the step and saving")?;
     let mut preparing = Preparing::default();
     let mut training = None::<Training>;
     let mut was_planned = false;
     let mut result_is = "as saved";
-    let outcome = run.train(|event| match (event, &mut training) {
+    let mut show = |event: Event| match (event, &mut training) {
         (Event::Planned { job, .. }, _) => {
             preparing = Preparing::default();
             training = None;
@@ -36,12 +38,24 @@ pub fn run(run: Run) -> Result<ExitCode> {
             training.take().inspect(Training::finish);
             tell(&trace.to_string());
         }
+        (Event::BestChosen { step, last_step, .. }, _) => {
+            tell(&format!(
+                "the best of {last_step} steps is step {step}, which becomes the result"
+            ));
+        }
         (Event::ResultEvaluated { evaluation, .. }, _) => {
             preparing.clear();
             tell(&format!("{result_is}: {evaluation}"));
         }
         (_, Some(training)) => training.show(event),
         (_, None) => preparing.show(event),
+    };
+    let outcome = run.train(|event| {
+        show(event);
+        if format == OutputFormat::Json {
+            // As with stderr, the run goes on if nobody is reading.
+            let _ = answer(&json!(event).to_string());
+        }
     });
     drop(training);
     preparing.clear();
@@ -57,10 +71,17 @@ pub fn run(run: Run) -> Result<ExitCode> {
             if !was_planned {
                 tell("the run has already finished");
             }
-            answer(&result.display().to_string()).map(|()| ExitCode::SUCCESS)
+            let line = match format {
+                OutputFormat::Text => result.display().to_string(),
+                OutputFormat::Json => json!({ "event": "finished", "result": result }).to_string(),
+            };
+            answer(&line).map(|()| ExitCode::SUCCESS)
         }
         Outcome::Stopped { step, .. } => {
             tell(&format!("stopped after step {step}; pass --resume to go on"));
+            if format == OutputFormat::Json {
+                answer(&json!({ "event": "stopped", "step": step }).to_string())?;
+            }
             Ok(signals.status())
         }
         _ => Ok(signals.status()),

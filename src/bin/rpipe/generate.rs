@@ -7,9 +7,9 @@ use std::time::Instant;
 use rpipe::{GenerateOptions, Generator};
 use serde_json::json;
 
-use crate::decoding::{CUT_OFF, DecodingFlags, show, speed};
-use crate::failure::{Failure, Result, tell};
-use crate::progress::Preparing;
+use super::decoding::{CUT_OFF, DecodingFlags, show, speed};
+use super::failure::{Failure, Result, tell};
+use super::progress::Preparing;
 
 #[derive(clap::Args)]
 pub struct Arguments {

@@ -7,7 +7,7 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use rpipe::Recipe;
 
-use crate::failure::{Failure, Result, answer};
+use super::failure::{Failure, Result, answer};
 
 const RECIPE: &str = "recipe.toml";
 const EXAMPLE_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";

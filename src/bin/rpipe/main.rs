@@ -1,4 +1,4 @@
-//! The `rpipe` command.
+//! The `rpipe` command. The Python package has this as a module.
 
 mod chat;
 mod completions;
@@ -6,6 +6,7 @@ mod data;
 mod decoding;
 mod doctor;
 mod eval;
+mod export;
 mod failure;
 mod finetune;
 mod generate;
@@ -17,6 +18,7 @@ mod relaunch;
 mod signals;
 mod simulate;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -28,7 +30,7 @@ use plan::OutputFormat;
 
 /// Fine-tune large language models on one machine with consumer GPUs.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "rpipe", version)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -49,14 +51,20 @@ enum Command {
         /// Replace an earlier run in output.dir. Its result stays until the new one is whole
         #[arg(long)]
         overwrite: bool,
+        /// Print each event as a line of JSON, and the outcome as the last
+        #[arg(long)]
+        json: bool,
     },
     /// Show a recipe's memory, speed, time and bottleneck, before any weights are read
     Plan {
         #[command(flatten)]
         recipe: RecipeArguments,
-        /// Plan for another machine: 1 to 8 of a card, as in 1x3060, 1x3090, 8x4090 or 2x5090, or a TOML file
+        /// Plan for another machine: 1 to 8 cards, as in 4070, 5060ti, 8x4090 or 4090+3090, or a TOML file
         #[arg(long, value_name = "NAME_OR_FILE")]
         machine: Option<String>,
+        /// That machine's memory, such as 64GiB, of which the system keeps a part
+        #[arg(long, value_name = "SIZE", requires = "machine")]
+        ram: Option<String>,
         /// Also draw the schedule into this file
         #[arg(long, value_name = "FILE")]
         svg: Option<PathBuf>,
@@ -83,6 +91,8 @@ enum Command {
     Chat(chat::Arguments),
     /// Add a run's adapter to its base model, and save that as a Hugging Face folder
     Merge(merge::Arguments),
+    /// Save a run's result, or any model, as a GGUF file for llama.cpp, with a Modelfile for Ollama
+    Export(export::Arguments),
     /// Simulate a pipeline schedule on given layer times, and show its step time and its bubble
     Simulate(simulate::Arguments),
     /// Show the devices, the libraries and the disk's speed, and check each GPU against the CPU
@@ -109,22 +119,27 @@ impl RecipeArguments {
 fn run(command: Command) -> Result<ExitCode> {
     let format = |json| if json { OutputFormat::Json } else { OutputFormat::Text };
     let done = match command {
-        Command::Finetune { recipe, resume, overwrite } => {
+        Command::Finetune { recipe, resume, overwrite, json } => {
             let earlier = match (resume, overwrite) {
                 (true, _) => EarlierRun::Resume,
                 (_, true) => EarlierRun::Replace,
                 _ => EarlierRun::Refuse,
             };
-            return finetune::run(match relaunch::inherited() {
+            let run = match relaunch::inherited() {
                 Some(restart) => Run::restarted(restart.parse()?)?,
                 None => Run::new(&recipe.load()?, earlier),
-            });
+            };
+            return finetune::run(run, format(json));
         }
         Command::Init(arguments) => init::run(&arguments),
         Command::Completions(arguments) => completions::run(&arguments, Arguments::command()),
-        Command::Plan { recipe, machine, svg, json } => {
-            plan::run(&recipe.load()?, machine.as_deref(), svg.as_deref(), format(json))
-        }
+        Command::Plan { recipe, machine, ram, svg, json } => plan::run(
+            &recipe.load()?,
+            machine.as_deref(),
+            ram.as_deref(),
+            svg.as_deref(),
+            format(json),
+        ),
         Command::Data { recipe, held_out: true, .. } => {
             data::run(&recipe.load()?, data::Shown::HeldOut)
         }
@@ -136,6 +151,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Generate(arguments) => generate::run(arguments),
         Command::Chat(arguments) => chat::run(arguments),
         Command::Merge(arguments) => return merge::run(arguments),
+        Command::Export(arguments) => return export::run(arguments),
         Command::Simulate(arguments) => simulate::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
     };
@@ -143,8 +159,14 @@ fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
+    execute(std::env::args_os().collect())
+}
+
+/// Runs a command line, which starts with the program's name.
+pub(crate) fn execute(line: Vec<OsString>) -> ExitCode {
     // The panic's own message has been printed by then.
     let bug = |_| Err(Failure::running("a bug in rpipe: please report the panic above".into()));
-    let ended = std::panic::catch_unwind(|| run(Arguments::parse().command)).unwrap_or_else(bug);
+    let ended =
+        std::panic::catch_unwind(|| run(Arguments::parse_from(line).command)).unwrap_or_else(bug);
     ended.unwrap_or_else(Failure::report)
 }

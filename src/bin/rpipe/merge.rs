@@ -1,13 +1,14 @@
 //! `rpipe merge`: an adapter and its base model, as one folder.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rpipe::{Event, MergeOptions};
+use rpipe::{Event, MergeOptions, StopHandle};
 
-use crate::failure::{Result, answer};
-use crate::progress::Preparing;
-use crate::signals::Signals;
+use super::failure::{Result, answer};
+use super::progress::Preparing;
+use super::signals::Signals;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -32,18 +33,31 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     options.base = arguments.base;
     options.dtype = arguments.dtype;
     options.quantized_base = arguments.quantized_base;
-    let signals = Signals::watch(options.stop.clone(), "deleting what was written")?;
+    let merge = |observer: &mut dyn FnMut(Event)| {
+        rpipe::merge(&arguments.run, &arguments.out, &options, observer)
+    };
+    if let Break(status) = watched(&options.stop, merge)? {
+        return Ok(status);
+    }
+    answer(&arguments.out.display().to_string()).map(|()| ExitCode::SUCCESS)
+}
+
+/// Does `work` with a progress bar. If a signal stops it, this breaks with the exit status.
+pub fn watched<T>(
+    stop: &StopHandle,
+    work: impl FnOnce(&mut dyn FnMut(Event)) -> std::result::Result<T, rpipe::Error>,
+) -> Result<ControlFlow<ExitCode, T>> {
+    let signals = Signals::watch(stop.clone(), "deleting what was written")?;
     let mut preparing = Preparing::default();
-    let merged = rpipe::merge(arguments.run, &arguments.out, &options, |event| {
+    let done = work(&mut |event| {
         if let Event::Merging { .. } = event {
             signals.wait_for_the_work();
         }
         preparing.show(event);
     });
     preparing.clear();
-    if merged.is_err() && signals.has_come() {
-        return Ok(signals.status());
+    if done.is_err() && signals.has_come() {
+        return Ok(Break(signals.status()));
     }
-    merged?;
-    answer(&arguments.out.display().to_string()).map(|()| ExitCode::SUCCESS)
+    Ok(Continue(done?))
 }

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use rpipe::{Plan, Recipe};
+use rpipe::{Event, Plan, Recipe};
 
-use crate::failure::{Result, answer, write_picture};
-use crate::progress::Preparing;
+use super::failure::{Result, answer, write_picture};
+use super::progress::Preparing;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OutputFormat {
     Text,
     Json,
@@ -16,13 +16,16 @@ pub enum OutputFormat {
 pub fn run(
     recipe: &Recipe,
     machine: Option<&str>,
+    ram: Option<&str>,
     svg: Option<&Path>,
     format: OutputFormat,
 ) -> Result<()> {
     let mut preparing = Preparing::default();
-    let plan = match machine {
-        Some(machine) => Plan::for_machine(recipe, machine, |event| preparing.show(event)),
-        None => Plan::new(recipe, |event| preparing.show(event)),
+    let observer = |event: Event| preparing.show(event);
+    let plan = match (machine, ram) {
+        (Some(machine), Some(ram)) => Plan::for_machine_with_ram(recipe, machine, ram, observer),
+        (Some(machine), None) => Plan::for_machine(recipe, machine, observer),
+        (None, _) => Plan::new(recipe, observer),
     }?;
     preparing.clear();
     svg.map(|path| write_picture(path, &plan.to_svg())).transpose()?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use indicatif::{FormattedDuration, HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use rpipe::{Event, StepReport};
 
-use crate::failure::{message, tell};
+use super::failure::{message, tell};
 
 /// Work on more bytes than this gets a line where there is no bar.
 const LONG_WORK_BYTES: u64 = 8 << 30;

@@ -4,7 +4,7 @@ use std::env;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::failure::Failure;
+use super::failure::Failure;
 
 /// Holds what one process leaves for the next.
 const VARIABLE: &str = "RPIPE_RELAUNCH";

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rpipe::StopHandle;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-use crate::failure::{Failure, Result, tell};
+use super::failure::{Failure, Result, tell};
 
 /// The same signal again within this time is the same request: `timeout` sends each one twice.
 const ECHO: Duration = Duration::from_millis(300);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 
-use crate::failure::{Result, answer, write_picture};
+use super::failure::{Result, answer, write_picture};
 
 #[derive(Args)]
 pub struct Arguments {

@@ -5,7 +5,7 @@ mod saving;
 
 use std::time::Instant;
 
-use rpipe_engine::BEYOND_F16;
+use rpipe_engine::{BEYOND_F16, Resume};
 
 use super::ended::EndedRun;
 use super::folder::RunFolder;
@@ -18,11 +18,19 @@ use crate::job::Job;
 use crate::objectives::objective::{BegunStep, Compared, TrainingObjective};
 use crate::objectives::reference::ReferenceScores;
 use crate::report::html::html;
-use crate::results::StepReport;
+use crate::results::{StepReport, Trace};
+use crate::saved::find::open_checkpoint;
 use crate::train::trainer::Trainer;
 
 /// A run that has had no signal from its rewards says so after this many steps, and again at its end.
 const SILENT_STEPS: u64 = 5;
+
+/// How the steps have ended.
+pub(super) enum LoopEnd {
+    Done(Outcome),
+    /// The result is to be this earlier step, whose checkpoint a new trainer must load.
+    ReturnTo(u64),
+}
 
 /// What takes a run's steps.
 pub(super) struct Learner<'a> {
@@ -48,6 +56,8 @@ pub(super) struct TrainingLoop<'a, 'o> {
     unsaved_since: Instant,
     /// When a save was last tried.
     tried_at: Instant,
+    /// That of the trainer which took the last step.
+    trace: Option<Trace>,
 }
 
 impl<'a, 'o> TrainingLoop<'a, 'o> {
@@ -72,6 +82,7 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
             logged_at: now,
             unsaved_since: now,
             tried_at: now,
+            trace: None,
         }
     }
 
@@ -79,7 +90,7 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
     pub fn end(mut self) -> EndedRun<'a> {
         EndedRun {
             gap: self.gap(),
-            trace: self.trainer.trace().ok(),
+            trace: self.trace.take(),
             provenance: self.trainer.provenance.clone(),
             history: self.metrics.history,
             job: self.job,
@@ -88,8 +99,23 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
         }
     }
 
+    /// Frees the trainer, and saves as the result what `load` makes of the checkpoint of `step`.
+    pub fn return_to(
+        self,
+        step: u64,
+        stop: &StopHandle,
+        load: impl FnOnce(&Resume) -> Result<Trainer>,
+    ) -> Result<(Self, Outcome)> {
+        drop(self.trainer);
+        let mut trainer = load(&open_checkpoint(&self.folder.checkpoints.place(step))?)?;
+        trainer.provenance.best_step = Some(step);
+        let mut best = Self { trainer, saved: step, ..self };
+        let result = best.write_result(stop)?;
+        Ok((best, Outcome::Finished { result }))
+    }
+
     /// If a reward fails, the steps so far are saved first.
-    pub fn run(&mut self, stop: &StopHandle) -> Result<Outcome> {
+    pub fn run(&mut self, stop: &StopHandle) -> Result<LoopEnd> {
         match self.take_steps(stop) {
             Err(error) if error.is_reward_failure() && self.trainer.steps_done() > 0 => {
                 self.log()?;
@@ -104,13 +130,16 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
 
     /// A step's passes are queued before the step before is read, so the workers never run dry, even
     /// while a checkpoint is written. Until it is committed, it can be left at no cost.
-    fn take_steps(&mut self, stop: &StopHandle) -> Result<Outcome> {
+    fn take_steps(&mut self, stop: &StopHandle) -> Result<LoopEnd> {
         loop {
             let done = self.trainer.engine.steps();
             if self.evaluation_is_due(done) && !self.evaluate(done, stop)? {
-                return self.leave(done, stop);
+                return self.leave(done, stop).map(LoopEnd::Done);
             }
-            if done == self.job.steps() {
+            let patience = self.job.recipe().0.train.early_stopping;
+            let has_stalled =
+                patience.is_some_and(|it| self.metrics.history.evaluations_since_best() >= it);
+            if done == self.job.steps() || has_stalled {
                 self.log()?;
                 return self.finish(stop);
             }
@@ -121,7 +150,7 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
             let next = self.objective.begin(model, done + 1, stop)?;
             self.log()?;
             let Some(next) = next.filter(|_| !stop.is_asked()) else {
-                return self.leave(done, stop);
+                return self.leave(done, stop).map(LoopEnd::Done);
             };
             if done != self.saved && self.save_is_due(done) {
                 self.try_to_save();
@@ -187,7 +216,10 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
         let Some(evaluation) = &self.objective.evaluate(model, go_on)? else { return Ok(false) };
         self.metrics.add_evaluation(step, evaluation, self.tell);
         (self.tell)(Event::Evaluated { step, evaluation });
-        let is_best = self.metrics.history.best().is_some_and(|best| best.step == step);
+        let history = &self.metrics.history;
+        let stops_early = self.job.recipe().0.train.early_stopping.is_some();
+        let best = if stops_early { history.best_trained(|_| true) } else { history.best() };
+        let is_best = best.is_some_and(|best| best.step == step);
         // The last step is saved in any case.
         if is_best && self.keeps_checkpoints() && step < self.job.steps() {
             self.try_to_save();

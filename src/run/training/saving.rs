@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rpipe_recipes::SaveEvery;
 
-use super::TrainingLoop;
+use super::{LoopEnd, TrainingLoop};
 use crate::error::{Error, Result};
 use crate::event::{Event, StopHandle};
 use crate::job::estimate::human_time;
@@ -93,14 +93,30 @@ impl TrainingLoop<'_, '_> {
     }
 
     /// The last checkpoint comes before the result, so that every finished run can be extended.
-    pub(super) fn finish(&mut self, stop: &StopHandle) -> Result<Outcome> {
-        (self.tell)(Event::Ended { trace: &self.trainer.trace()? });
+    pub(super) fn finish(&mut self, stop: &StopHandle) -> Result<LoopEnd> {
+        (self.tell)(Event::Ended { trace: self.trace.insert(self.trainer.trace()?) });
+        if let Some(step) = self.earlier_best() {
+            self.try_to_save();
+            self.write_records();
+            (self.tell)(Event::BestChosen { step, last_step: self.trainer.steps_done() });
+            return Ok(LoopEnd::ReturnTo(step));
+        }
         let result = self.save_result(stop);
         self.write_records();
         self.trainer.poll_events(self.tell);
         let result = result?;
         finished::warn_if_worse(&self.metrics.history, &self.folder.checkpoints, self.tell);
-        Ok(Outcome::Finished { result })
+        Ok(LoopEnd::Done(Outcome::Finished { result }))
+    }
+
+    /// Under early stopping, the best step that has a checkpoint, unless the last is better.
+    fn earlier_best(&self) -> Option<u64> {
+        self.job.recipe().0.train.early_stopping?;
+        let last = self.trainer.steps_done();
+        let kept = self.folder.checkpoints.steps();
+        let best =
+            self.metrics.history.best_trained(|step| step == last || kept.contains(&step))?;
+        (best.step < last).then_some(best.step)
     }
 
     fn save_result(&mut self, stop: &StopHandle) -> Result<PathBuf> {
@@ -123,16 +139,26 @@ impl TrainingLoop<'_, '_> {
                 saved => saved?,
             }
         }
-        self.metrics.sync(self.tell);
-        let card = as_saved::card(self.job, &self.metrics.history, self.gap());
-        let result = self.insist(stop, |training| {
-            training.follow_folder()?;
-            training.folder.save_result(&mut training.trainer, &card, training.tell)
-        })?;
+        let result = self.write_result(stop)?;
         if self.keeps_checkpoints() {
             self.try_to_save();
         }
         Ok(result)
+    }
+
+    pub(super) fn write_result(&mut self, stop: &StopHandle) -> Result<PathBuf> {
+        self.metrics.sync(self.tell);
+        let card = as_saved::card(
+            self.job,
+            self.folder.path(),
+            &self.metrics.history,
+            &self.trainer.provenance,
+            self.gap(),
+        );
+        self.insist(stop, |training| {
+            training.follow_folder()?;
+            training.folder.save_result(&mut training.trainer, &card, training.tell)
+        })
     }
 
     /// How the result differs from the model that the run has evaluated.

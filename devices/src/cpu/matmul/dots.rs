@@ -5,10 +5,10 @@
 
 use std::ops::Range;
 
-use pulp::{Arch, Simd, WithSimd};
+use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::{MatMul, NativeBf16};
+use super::MatMul;
 use crate::DType;
 use crate::cpu::simd::{self, with_scratch};
 use crate::cpu::view::MatrixView;
@@ -92,23 +92,16 @@ impl MatMul<'_> {
         !self.a.transposed && self.b.transposed
     }
 
-    /// On so many `threads` of the current pool.
-    pub(in crate::cpu) fn by_dots(self, native: Option<NativeBf16>, threads: usize) {
+    /// Runs `kernel` on each part of the output, on so many `threads` of the current pool.
+    pub(super) fn share_dots(self, threads: usize, kernel: impl Fn(DotsTask) + Sync) {
         let Self { out, a, .. } = self;
         if out.rows == 0 || out.cols == 0 {
             return;
         }
-        let native = native.filter(|_| a.stored.dtype == DType::Bf16);
         let is_shared = threads > 1 && out.rows * out.cols * a.cols() >= SHARED_FROM;
         let tasks = out.cols.div_ceil(WIDEST).next_multiple_of(if is_shared { threads } else { 1 });
         let width = out.cols.div_ceil(tasks).next_multiple_of(COLS);
-        let run = |cols: Range<usize>| {
-            let task = DotsTask(self.part(0..out.rows, cols));
-            match native {
-                Some(native) => native.run_dots(task),
-                None => Arch::new().dispatch(task),
-            }
-        };
+        let run = |cols: Range<usize>| kernel(DotsTask(self.part(0..out.rows, cols)));
         if is_shared {
             Vec::from_iter(pieces(out.cols, width)).into_par_iter().for_each(run);
         } else {

@@ -32,6 +32,15 @@ use task::{MatmulTask, PANEL};
 const HALVED_FROM: usize = 256;
 
 impl MatMul<'_> {
+    /// As dot products, on so many `threads` of the current pool.
+    pub(in crate::cpu) fn by_dots(self, native: Option<NativeBf16>, threads: usize) {
+        let native = native.filter(|_| self.a.stored.dtype == DType::Bf16);
+        self.share_dots(threads, |task| match native {
+            Some(native) => native.run_dots(task),
+            None => pulp::Arch::new().dispatch(task),
+        });
+    }
+
     /// On all threads of the current pool. `native` serves bf16 factors.
     pub fn parallel(self, native: Option<NativeBf16>) {
         self.parallel_after(native, &[]);

@@ -13,7 +13,7 @@ use rpipe_schedules::{Action, Chunk, Clipping, Lane, Owner, Span, Task, WeightKi
 use crate::arch::Embedding;
 use crate::batch::MicroBatch;
 use crate::error::{Error, Result};
-use crate::model::lookups::TableLookup;
+use crate::model::lookups::{RowPlace, TableLookup};
 use crate::runtime::lanes::{Runner, misplaced};
 use crate::runtime::log::Moment;
 use crate::runtime::loss_scale::BEYOND_F16;
@@ -186,8 +186,8 @@ fn rows_of(lookup: &TableLookup, ids: &[u32], tables: &[Span], size: usize) -> V
     let row_bytes = lookup.width * size;
     let mut pieces = Vec::new();
     for (token, &id) in ids.iter().enumerate() {
-        let (owner, row) = lookup.row(id);
-        let found = by_owner.iter().find(|(weights, _)| *weights == Some((lookup.kind, owner)));
+        let RowPlace { kind, owner, elements: row } = lookup.row(id);
+        let found = by_owner.iter().find(|(weights, _)| *weights == Some((kind, owner)));
         let (_, chunks) = found.expect("the validator has seen every table's chunks");
         let chunk_bytes = chunks[0].bytes.len();
         let mut done = 0;
@@ -243,7 +243,7 @@ fn embed_backward(
         sum.fill(0.0);
     }
     let lookups = model.lookups.iter();
-    for lookup in lookups.filter(|it| it.kind == WeightKind::Trained) {
+    for lookup in lookups.filter(|it| it.is_trained()) {
         let Embedding { pad_token, scale, .. } = lookup.settings;
         for (micro, gradient) in step.micros[micros.clone()].iter().zip(gradients) {
             state.read(gradient, |gradient| {
@@ -251,10 +251,11 @@ fn embed_backward(
                 for (&id, row) in
                     micro.ids.iter().zip(rows.chunks_exact(lookup.width * dtype.size()))
                 {
-                    let (owner, Range { start, end }) = lookup.row(id);
+                    let RowPlace { kind, owner, elements: Range { start, end } } = lookup.row(id);
                     let from = start.max(held.start);
                     let to = end.min(held.end);
-                    if owner == chunk.owner && from < to && pad_token != Some(id) {
+                    let is_held = kind == WeightKind::Trained && owner == chunk.owner;
+                    if is_held && from < to && pad_token != Some(id) {
                         let row = &row[(from - start) * dtype.size()..(to - start) * dtype.size()];
                         let sums = sum[from - held.start..].iter_mut();
                         sums.zip(dtype.decode(row)).for_each(|(sum, value)| *sum += scale * value);

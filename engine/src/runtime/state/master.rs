@@ -5,7 +5,7 @@ use rpipe_offload::{BLOCK, DiskQueue};
 use rpipe_schedules::{Chunk, HostSlot, Owner, WeightKind};
 
 use super::State;
-use crate::adapters::lora;
+use crate::adapters::lora::AdapterTensor;
 use crate::error::Result;
 use crate::tensors::Tensor;
 use crate::weights::convert::convert;
@@ -145,11 +145,12 @@ impl ValueSource<Owner> for Master<'_> {
         if model.architecture.is_none() || self.types == Types::Master {
             return f32::MAX;
         }
-        match model.lora().filter(|_| lora::module_of(exported.name).is_some()) {
-            // An update is at most alpha times the product of two values.
-            Some(lora) => {
-                (LARGEST_WEIGHT / lora.alpha as f32).sqrt().clamp(SOUND_FACTOR, LARGEST_WEIGHT)
-            }
+        let is_factor = matches!(AdapterTensor::of(exported.name), Some(AdapterTensor::Factor(_)));
+        match model.lora().filter(|_| is_factor) {
+            // An update is at most the scale, times the rank, times the product of two values.
+            Some(lora) => (LARGEST_WEIGHT / (lora.scale() * lora.rank as f32))
+                .sqrt()
+                .clamp(SOUND_FACTOR, LARGEST_WEIGHT),
             None => LARGEST_WEIGHT,
         }
     }

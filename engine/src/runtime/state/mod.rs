@@ -1,5 +1,6 @@
 //! All that a run keeps, on each of the three tiers, and the ways to reach a span of it.
 
+mod first_values;
 pub mod master;
 #[cfg(feature = "burn")]
 pub mod read;
@@ -75,7 +76,9 @@ impl State {
         let has_own_embedding = match (start.weights, model.names(), model.tied_table()) {
             // As in PEFT, a table that an adapter replaces is no longer tied to the other.
             _ if !plan.trains() => true,
-            (Weights::Checkpoint(files), Some(names), Some(_)) if !model.shares_table() => {
+            (Weights::Checkpoint(files), Some(names), Some(tied))
+                if tied.kind == WeightKind::Frozen =>
+            {
                 files.holds(names.head) && !files.agrees(names.head, files, names.embedding)?
             }
             _ => false,

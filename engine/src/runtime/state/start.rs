@@ -1,20 +1,16 @@
 //! The first contents of every location, written a chunk at a time.
 
 use bytemuck::cast_slice_mut;
-use rpipe_devices::{DType, StreamRole};
+use rpipe_devices::StreamRole;
 use rpipe_offload::DiskQueue;
-use rpipe_schedules::{Chunk, HostSlot, WeightKind};
+use rpipe_schedules::{HostSlot, WeightKind};
 
 use super::State;
 use super::restore::Restorer;
 use crate::adapters::files;
-use crate::adapters::lora;
-use crate::arch::names::TensorNames;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::planning::execution_plan::ExecutionPlan;
 use crate::runtime::settings::Start;
-use crate::tensors::Piece;
-use crate::weights::source::WeightSource;
 
 impl State {
     pub(super) fn fill(&self, start: Start) -> Result<()> {
@@ -104,57 +100,5 @@ impl State {
             }
         }
         Ok(())
-    }
-
-    fn first_values(
-        &self,
-        queue: &mut DiskQueue,
-        chunk: Chunk,
-        adapter: Option<&WeightSource>,
-        values: &mut [f32],
-    ) -> Result<()> {
-        let model = &self.plan.model;
-        let elements = self.elements(WeightKind::Trained, chunk);
-        let tensors = model.tensors(WeightKind::Trained, chunk.owner);
-        let mut of_adapter = Vec::new();
-        let mut pieces = Vec::new();
-        for (tensor, piece) in tensors.overlaps(elements, 0) {
-            if adapter.is_some_and(|adapter| adapter.has(&piece)) {
-                of_adapter.push(piece);
-            } else if lora::module_of(piece.name).is_some() {
-                let values = &mut values[piece.at..][..piece.elements.len()];
-                lora::initialize(tensor, self.settings.seed, piece.elements.start, values);
-            } else {
-                pieces.push(piece);
-            }
-        }
-        for (source, pieces) in [(adapter, &of_adapter), (Some(&self.source), &pieces)] {
-            if let Some(source) = source.filter(|_| !pieces.is_empty()) {
-                source.read(queue, pieces, cast_slice_mut(values), DType::F32)?;
-            }
-        }
-        let diverged =
-            |it: &&Piece| values[it.at..][..it.elements.len()].iter().any(|v| !v.is_finite());
-        if let Some(Piece { name, .. }) = of_adapter.iter().find(diverged) {
-            let problem = format!("{name} of the adapter in lora.from is not finite");
-            return Err(Error::setup(problem, "start from an adapter whose run did not diverge"));
-        }
-
-        let Some(&TensorNames { head: head_name, embedding: embedding_name, .. }) = model.names()
-        else {
-            return Ok(());
-        };
-        let stored_twice = model.shares_table() && self.source.holds(head_name);
-        let Some(head) = pieces.iter().find(|piece| stored_twice && piece.name == head_name) else {
-            return Ok(());
-        };
-        let mut embedding = vec![0.0; head.elements.len()];
-        let piece = Piece::of(embedding_name, head.elements.clone(), 0);
-        self.source.read(queue, &[piece], cast_slice_mut(&mut embedding), DType::F32)?;
-        if values[head.at..].starts_with(&embedding) {
-            return Ok(());
-        }
-        let problem = format!("config.json ties {head_name} to the embedding, but the two differ");
-        Err(Error::setup(problem, "set tie_word_embeddings to false in config.json"))
     }
 }

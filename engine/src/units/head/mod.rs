@@ -50,8 +50,9 @@ fn vocabulary_tiles(build: &Build) -> Vec<Range<usize>> {
         BLOCK >> arch.hidden.trailing_zeros().min(BLOCK.ilog2())
     };
     let size = arch.vocabulary.div_ceil(count).next_multiple_of(grain);
-    (0..arch.vocabulary)
-        .step_by(size)
-        .map(|first| first..arch.vocabulary.min(first + size))
-        .collect()
+    // The last tile has all rows that an adapter trains.
+    let trained = build.method.token_rows().into_iter().flat_map(|rows| &rows.ids);
+    let last = trained.map(|id| *id as usize).fold(arch.vocabulary - 1, usize::min) / size * size;
+    let tile = |first| first..if first == last { arch.vocabulary } else { first + size };
+    (0..=last).step_by(size).map(tile).collect()
 }

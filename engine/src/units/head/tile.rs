@@ -41,7 +41,7 @@ impl HeadTile {
         let mut weights = UnitWeights::new(method);
         let buffer = weights.buffer(method.tables().head);
         let place = buffer.rows_of(arch.names.head, arch.vocabulary, arch.hidden, ids.clone());
-        let weight = HeadWeight { place, scale: arch.head.scale, cap: arch.head.cap };
+        let weight = HeadWeight::new(build, &mut weights.trained, place, ids.start);
         Self { weights, weight, is_last: ids.end == arch.vocabulary, ids, dtype: precision.dtype() }
     }
 

@@ -43,7 +43,8 @@ impl LmHead {
         let mut modules = Modules::named(build, &module, arch.hidden, false);
         let adapter = weights.adapt(method.lora(), &mut modules).map(|it| it.times(scale));
         let place = weights.buffer(method.tables().head).stack(modules.weights, arch.hidden);
-        Self { weights, norm, weight: HeadWeight { place, scale, cap: arch.head.cap }, adapter }
+        let weight = HeadWeight::new(build, &mut weights.trained, place, 0);
+        Self { weights, norm, weight, adapter }
     }
 
     /// The most loss tokens whose logits exist at once.

@@ -13,7 +13,7 @@ use crate::{Column, Columns, Error, Objective, Recipe, Result};
 const OWN: [Column; 3] = [Column::Chosen, Column::Rejected, Column::Label];
 
 /// A prompt with one answer, of which alone the turns are trained.
-pub(in crate::data) struct Verdict {
+pub(in crate::data) struct JudgedRow {
     pub row: Row,
     pub is_desirable: bool,
     /// Whether its text has a format of its own, and so gets no template.
@@ -27,7 +27,7 @@ pub(in crate::data) fn read(
     recipe: &Recipe,
     templates: Option<&Sources>,
     notes: &mut Vec<Note>,
-) -> Result<Vec<Verdict>> {
+) -> Result<Vec<JudgedRow>> {
     let fields = &Fields::new(record, columns);
     let has_prompt = fields.peek(Column::Prompt).is_some();
     let mut shared = columns.clone();
@@ -51,7 +51,7 @@ pub(in crate::data) fn read(
         let mut row = read(None)?;
         let question = messages(&mut row).iter().rposition(|turn| turn.role == "user");
         leave_untrained(&mut row, question.unwrap_or(0));
-        return Ok(vec![Verdict { row, is_desirable, is_raw: false }]);
+        return Ok(vec![JudgedRow { row, is_desirable, is_raw: false }]);
     }
     let answers = [fields.required(Column::Chosen)?, fields.required(Column::Rejected)?];
     let is_implicit = !has_prompt && fields.peek(Column::Messages).is_none();
@@ -72,7 +72,7 @@ pub(in crate::data) fn read(
         pairs.take_while(is_same).count().min(messages(&mut chosen).len().saturating_sub(1));
     let verdict = |mut row, is_desirable| {
         leave_untrained(&mut row, prompt);
-        Verdict { row, is_desirable, is_raw: raw.is_some() }
+        JudgedRow { row, is_desirable, is_raw: raw.is_some() }
     };
     Ok(vec![verdict(chosen, true), verdict(rejected, false)])
 }

@@ -25,6 +25,10 @@ pub struct LoraSection {
     pub rank: Option<usize>,
     /// The update is scaled by `alpha / rank`.
     pub alpha: Option<f64>,
+    /// Whether it is scaled by `alpha / √rank` instead.
+    pub use_rslora: Option<bool>,
+    /// Whether each adapted row is normalised, and has a trained magnitude.
+    pub use_dora: Option<bool>,
     /// The share of the adapter's inputs that is zeroed in training.
     pub dropout: f64,
     /// The linear layers that get an adapter.
@@ -80,6 +84,22 @@ pub(super) const KEYS: &[Key<LoraSection>] = &[
         name: "alpha",
         read: |lora, setting| set_some(&mut lora.alpha, positive(setting)),
         write: |lora| number(lora.stated(lora.alpha, lora.alpha())?),
+        check: needs_lora,
+        ..Key::PLAIN
+    },
+    Key {
+        name: "use_rslora",
+        other_names: &["rslora", "peft_use_rslora"],
+        read: |lora, setting| set_some(&mut lora.use_rslora, setting.flag()),
+        write: |lora| lora.use_rslora.filter(|is_on| *is_on).map(Value::from),
+        check: needs_lora,
+        ..Key::PLAIN
+    },
+    Key {
+        name: "use_dora",
+        other_names: &["dora", "peft_use_dora"],
+        read: |lora, setting| set_some(&mut lora.use_dora, setting.flag()),
+        write: |lora| lora.use_dora.filter(|is_on| *is_on).map(Value::from),
         check: needs_lora,
         ..Key::PLAIN
     },

@@ -13,7 +13,7 @@ use std::path::PathBuf;
 
 use super::key::{JobKind, Key, Rival};
 use super::rewards::{self, Reward};
-use super::values::{Method, Objective};
+use super::values::{Method, Objective, SaveEvery};
 use crate::Result;
 use crate::toml_file::Choice;
 use crate::toml_file::Setting;
@@ -231,6 +231,7 @@ impl<S> AnySection for SectionTable<S> {
             objective: recipe.train.objective,
             length: recipe.train.length,
             has_held_out_rows: recipe.data.eval.is_some(),
+            keeps_checkpoints: recipe.output.save_every != SaveEvery::Never,
         };
         let section = (self.of)(recipe);
         self.given(settings).try_for_each(|(key, setting)| (key.check)(section, setting, &job))

@@ -1,8 +1,9 @@
 //! `[model]`.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use crate::recipe::key::{Key, set, set_some, table, text};
+use crate::recipe::key::{Key, list, set, set_some, table, text};
 use crate::recipe::values::{ChatTemplate, Method, ModelPath, Quantize, Weights};
 use crate::toml_file::Setting;
 use crate::{Result, hub_names};
@@ -30,6 +31,8 @@ pub struct ModelSection {
     pub template_date: Option<jiff::civil::Date>,
     /// The token that ends a turn or a text, in place of the tokenizer's EOS.
     pub eos_token: Option<String>,
+    /// Tokens that the tokenizer gains unless it has them, and whose rows are trained.
+    pub add_tokens: Vec<String>,
     /// What the frozen projections are packed in.
     pub quantize: Quantize,
     /// Where the frozen weights come from.
@@ -54,6 +57,7 @@ impl Default for ModelSection {
             written_args: Vec::new(),
             template_date: None,
             eos_token: None,
+            add_tokens: Vec::new(),
             quantize: Quantize::None,
             weights: Weights::Checkpoint,
         }
@@ -130,6 +134,13 @@ pub(super) const KEYS: &[Key<ModelSection>] = &[
         ..Key::PLAIN
     },
     Key {
+        name: "add_tokens",
+        other_names: &["tokens", "new_tokens", "add_special_tokens", "new_special_tokens"],
+        read: |model, setting| set(&mut model.add_tokens, tokens(setting)),
+        write: |model| list(&model.add_tokens).filter(|_| !model.add_tokens.is_empty()),
+        ..Key::PLAIN
+    },
+    Key {
         name: "quantize",
         other_names: &["load_in_4bit", "load_in_8bit", "quantization", "quantization_bit"],
         read: |model, setting| set(&mut model.quantize, setting.choice()),
@@ -200,6 +211,15 @@ fn template_args(setting: &Setting) -> Result<toml::Table> {
         return Err(setting.error("sets a variable that rpipe owns", format!("remove {name}")));
     }
     Ok(args.clone())
+}
+
+fn tokens(setting: &Setting) -> Result<Vec<String>> {
+    let spelling = |item: &toml::Value| item.as_str().filter(|it| !it.is_empty()).map(String::from);
+    let tokens = setting.value.as_array().and_then(|items| items.iter().map(spelling).collect());
+    let is_distinct = |all: &Vec<String>| BTreeSet::from_iter(all).len() == all.len();
+    tokens
+        .filter(is_distinct)
+        .ok_or_else(|| setting.expected(r#"a list of distinct tokens, such as ["<|plan|>"]"#))
 }
 
 fn date(setting: &Setting) -> Result<jiff::civil::Date> {

@@ -2,7 +2,8 @@
 
 use crate::Result;
 use crate::recipe::key::{
-    COUNT, Key, Rival, is_share, not_negative, number, positive, set, set_some, text, whole,
+    COUNT, JobKind, Key, Rival, is_share, not_negative, number, positive, set, set_some, text,
+    whole,
 };
 use crate::recipe::values::{
     Length, LrSchedule, Method, Objective, OptimizerState, Precision, Update, Warmup,
@@ -30,6 +31,8 @@ pub struct TrainSection {
     pub learning_rate: f64,
     /// The curve after warm-up.
     pub lr_schedule: LrSchedule,
+    /// Where that curve ends, as a share of the peak.
+    pub min_lr_ratio: f64,
     /// `warmup_ratio` or `warmup_steps`.
     pub warmup: Warmup,
     /// AdamW's decoupled decay.
@@ -48,6 +51,8 @@ pub struct TrainSection {
     pub optimizer_state: OptimizerState,
     /// The steps between evaluations, if not an epoch. Set only with held-out data.
     pub eval_every: Option<u64>,
+    /// After so many evaluations with no new best, the run ends. Its best is then the result.
+    pub early_stopping: Option<u64>,
     /// The seed of every random draw but the split's.
     pub seed: u64,
 }
@@ -61,6 +66,7 @@ impl Default for TrainSection {
             batch_size: 16,
             learning_rate: LORA_LEARNING_RATE,
             lr_schedule: LrSchedule::Cosine,
+            min_lr_ratio: 0.0,
             warmup: Warmup::Ratio(0.05),
             weight_decay: 0.0,
             betas: [0.9, 0.999],
@@ -70,6 +76,7 @@ impl Default for TrainSection {
             precision: Precision::Auto,
             optimizer_state: OptimizerState::F32,
             eval_every: None,
+            early_stopping: None,
             seed: 42,
         }
     }
@@ -160,12 +167,23 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         ..Key::PLAIN
     },
     Key {
+        name: "min_lr_ratio",
+        other_names: &["min_lr_rate", "cosine_min_lr_ratio", "min_lr"],
+        read: |train, setting| set(&mut train.min_lr_ratio, ratio(setting)),
+        write: |train| number(train.min_lr_ratio).filter(|_| train.min_lr_ratio > 0.0),
+        check: |train, setting, _| {
+            if train.min_lr_ratio > 0.0 && train.lr_schedule == LrSchedule::Constant {
+                let fault = "has no meaning, as train.lr_schedule is \"constant\"";
+                return Err(setting.error(fault, "remove one of the two"));
+            }
+            Ok(())
+        },
+        ..Key::PLAIN
+    },
+    Key {
         name: "warmup_ratio",
         other_names: &["warmup"],
-        read: |train, setting| {
-            let ratio = setting.number("a number from 0 to 1", |x| (0.0..=1.0).contains(&x));
-            set(&mut train.warmup, ratio.map(Warmup::Ratio))
-        },
+        read: |train, setting| set(&mut train.warmup, ratio(setting).map(Warmup::Ratio)),
         write: |train| match train.warmup {
             Warmup::Ratio(ratio) => number(ratio),
             Warmup::Steps(_) => None,
@@ -254,12 +272,27 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         other_names: &["eval_steps"],
         read: |train, setting| set_some(&mut train.eval_every, setting.whole(COUNT)),
         write: |train| train.eval_every.and_then(whole),
-        check: |_, setting, job| {
-            if !job.has_held_out_rows {
-                let help = "set data.eval or data.eval_share, or remove train.eval_every";
-                return Err(setting.error("has no held-out data to evaluate", help));
+        check: needs_held_out_rows,
+        may_change_on_resume: true,
+        ..Key::PLAIN
+    },
+    Key {
+        name: "early_stopping",
+        other_names: &[
+            "early_stopping_patience",
+            "early_stopping_steps",
+            "patience",
+            "load_best_model_at_end",
+        ],
+        read: |train, setting| set_some(&mut train.early_stopping, setting.whole(COUNT)),
+        write: |train| train.early_stopping.and_then(whole),
+        check: |train, setting, job| {
+            if !job.keeps_checkpoints {
+                let fault =
+                    "needs a checkpoint of the best step, and output.save_every is \"never\"";
+                return Err(setting.error(fault, "remove one of the two"));
             }
-            Ok(())
+            needs_held_out_rows(train, setting, job)
         },
         may_change_on_resume: true,
         ..Key::PLAIN
@@ -271,6 +304,18 @@ pub(super) const KEYS: &[Key<TrainSection>] = &[
         ..Key::PLAIN
     },
 ];
+
+fn needs_held_out_rows(_: &TrainSection, setting: &Setting, job: &JobKind) -> Result<()> {
+    if !job.has_held_out_rows {
+        let help = format!("set data.eval or data.eval_share, or remove {}", setting.key);
+        return Err(setting.error("has no held-out data to evaluate", help));
+    }
+    Ok(())
+}
+
+fn ratio(setting: &Setting) -> Result<f64> {
+    setting.number("a number from 0 to 1", |x| (0.0..=1.0).contains(&x))
+}
 
 fn method(setting: &Setting) -> Result<Method> {
     if setting.value.as_str().is_some_and(|word| word.eq_ignore_ascii_case("qlora")) {

@@ -6,8 +6,15 @@ use super::NativeBf16;
 use crate::DType;
 use crate::cpu::matmul::dots::{DotProducts, DotsTask};
 
+impl NativeBf16 {
+    pub(in crate::cpu::matmul) fn run_dots(self, task: DotsTask) {
+        // SAFETY: `self` shows that the processor has these instructions, and they imply AVX512-BW.
+        unsafe { run(self, task) }
+    }
+}
+
 #[target_feature(enable = "avx512bf16,avx512vl,avx512bw")]
-pub fn run(native: NativeBf16, task: DotsTask) {
+fn run(native: NativeBf16, task: DotsTask) {
     task.run(native, DType::Bf16);
 }
 

@@ -11,7 +11,6 @@ mod task;
 use std::arch::x86_64::__cpuid;
 use std::sync::LazyLock;
 
-use super::dots::DotsTask;
 use super::{Blocking, InCache, MatMul, MatmulTask};
 use crate::cpu::view::MatrixView;
 use kernel::{MatmulBlock, PairedPanels};
@@ -54,11 +53,6 @@ impl NativeBf16 {
     pub(super) fn run(self, task: MatmulTask, fused: &[MatMul]) {
         // SAFETY: `self` shows that the processor has these instructions.
         unsafe { task::run(task, fused) }
-    }
-
-    pub(super) fn run_dots(self, task: DotsTask) {
-        // SAFETY: `self` shows that the processor has these instructions, and they imply AVX512-BW.
-        unsafe { dots::run(self, task) }
     }
 
     pub(super) fn packed_len(self, depth: usize, width: usize) -> usize {

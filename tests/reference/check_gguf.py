@@ -1,0 +1,202 @@
+"""Checks that llama.cpp gives rpipe's tokens, and rpipe's greedy answers from an f16 export.
+
+Usage: python tests/reference/check_gguf.py RPIPE [NAME_OR_MODEL...], with llama-server on the path.
+A name is one of cases.py's, whose tiny model is given a tokenizer of its family's kind, and a LoRA
+run. Anything else is a run's folder, or a model. By default, every case that llama.cpp runs.
+"""
+
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from cases import CASES, FULL, SLIDING
+from gguf_tokenizers import SIZE, write_tokenizer
+from record import HERE, write_model
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+MAX_TOKENS = 16
+# Log-probabilities closer than this may change places in f16.
+TIE = 0.005
+PROMPTS = [
+    "My parcel is three days late.",
+    "What's  1234 times 56?\n\n\tIt ISN'T easy: a/b, été, 谢谢 and 😀.",
+]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+DELTA_NET = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+ALTERNATING = {"num_hidden_layers": 4, "layer_types": ["linear_attention", FULL] * 2}
+QWEN4 = {"num_hidden_layers": 2, "output_gate_type": "sigmoid", "ple_layer_ids": [1]}
+# llama.cpp chooses its factors by the size of its context, and not by the length of the text.
+LONG_ROPE = {"original_max_position_embeddings": 256, "max_position_embeddings": 1024}
+# Each case's kind of tokenizer, and the keys that give it the form of its published models.
+FORMS: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama2": ("llama2", {}),
+    "llama3": ("llama3", {}),
+    "mistral": ("llama2", {"sliding_window": None}),
+    "mixtral": ("llama2", {}),
+    "ministral3": ("tekken", {}),
+    "mistral3": ("tekken", {}),
+    "qwen2": ("qwen2", {"use_sliding_window": False}),
+    "qwen2_5_vl": ("qwen2", {"use_sliding_window": False}),
+    "qwen3": ("qwen2", {"attention_bias": False, "rope_parameters": YARN}),
+    "qwen3_moe": ("qwen2", {"mlp_only_layers": [], "norm_topk_prob": True}),
+    "qwen3_vl": ("qwen2", {}),
+    "qwen3_vl_moe": ("qwen2", {"mlp_only_layers": []}),
+    "qwen3_5": (
+        "qwen3.5",
+        DELTA_NET | ALTERNATING | {"linear_num_key_heads": 3, "linear_num_value_heads": 6},
+    ),
+    "qwen3_5_moe": ("qwen3.5", {}),
+    "qwen4_moe": ("qwen3.5", QWEN4 | {"layer_types": ["linear_attention", FULL]}),
+    "gpt_oss": ("o200k", {"swiglu_limit": 7.0}),
+    "smollm3": (
+        "llama3",
+        {"num_hidden_layers": 4, "no_rope_layer_interval": 4, "use_sliding_window": False},
+    ),
+    "granite": ("llama3", {}),
+    "granitemoe": ("llama3", {}),
+    "olmo2": ("llama3", {}),
+    "olmo3": (
+        "llama3",
+        {"num_hidden_layers": 4, "layer_types": [SLIDING] * 3 + [FULL], "rope_theta": 5e5},
+    ),
+    "phi3": ("o200k", {"sliding_window": None, **LONG_ROPE}),
+    "gemma3_text": ("gemma", {}),
+    "gemma3": ("gemma", {"layer_types": [SLIDING, FULL]}),
+    "gemma4": ("gemma", {"vocab_size_per_layer_input": SIZE}),
+    "gemma4_text": ("gemma", {}),
+    "gemma4_unified": ("gemma", {}),
+}
+
+
+def rpipe(binary: str, *arguments: object) -> str:
+    done = subprocess.run([binary, *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout
+
+
+def mute_parts_of_characters(model: Path) -> None:
+    """llama-server fails on an answer that is not UTF-8."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    parts = [id_ for id_ in range(SIZE) if "\ufffd" in tokenizer.decode([id_])]
+    for file in model.glob("*.safetensors"):
+        tensors = load_file(file)
+        for name, tensor in tensors.items():
+            if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+                tensor[parts] *= 0.1
+        save_file(tensors, file, {"format": "pt"})
+
+
+def train_tiny(binary: str, name: str, folder: Path) -> str:
+    kind, keys = FORMS[name]
+    torch.manual_seed(1)
+    config = CASES[name].config | keys | {"vocab_size": SIZE}
+    respell = {key: keys.get(key, old) if old else old for key, old in CASES[name].respell.items()}
+    write_model(replace(CASES[name], config=config, respell=respell), folder / "model")
+    write_tokenizer(kind, folder / "model")
+    mute_parts_of_characters(folder / "model")
+    (folder / "recipe.toml").write_text(f"""\
+model.path = "model"
+data.train = "{HERE / "rows.jsonl"}"
+train = {{ steps = 2, warmup_steps = 0, learning_rate = 0.003 }}
+lora.rank = 2
+hardware.devices = ["cpu"]
+output.dir = "run"
+""")
+    rpipe(binary, "finetune", folder / "recipe.toml")
+    return str(folder / "run")
+
+
+def post(url: str, **body: object) -> Any:
+    with urllib.request.urlopen(url, json.dumps(body).encode()) as reply:
+        return json.load(reply)
+
+
+@contextlib.contextmanager
+def serving(file: Path) -> Iterator[str]:
+    """The address of a llama-server that rounds as little as it can."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    flags = f"--port {port} -c 256 -np 1 -fa off -ctk f32 -ctv f32 --no-warmup --no-jinja"
+    flags += " --chat-template chatml"
+    log = file.with_suffix(".log")
+    with log.open("w") as out:
+        server = subprocess.Popen(["llama-server", "-m", file, *flags.split()], stderr=out)
+    url = f"http://127.0.0.1:{port}"
+    try:
+        while server.poll() is None:
+            with contextlib.suppress(urllib.error.URLError):
+                urllib.request.urlopen(f"{url}/health").close()
+                break
+            time.sleep(0.1)
+        else:
+            raise RuntimeError(log.read_text()[-1500:])
+        yield url
+    finally:
+        server.kill()
+        server.wait()
+
+
+def check(binary: str, model: str, folder: Path) -> str:
+    file = folder / "model.gguf"
+    rpipe(binary, "export", model, "--out", file)
+    count = 0
+    ties = ""
+    with serving(file) as url:
+        for prompt in PROMPTS:
+            flags = ["--device=cpu", "--json", f"--max-tokens={MAX_TOKENS}", f"--prompt={prompt}"]
+            plain = json.loads(rpipe(binary, "generate", model, "--raw", *flags))["prompt_ids"]
+            tokens = post(f"{url}/tokenize", content=prompt)["tokens"]
+            assert tokens in (plain, plain[1:]), f"the tokens {tokens} should be {plain}"
+            ours = json.loads(rpipe(binary, "generate", model, "--repetition-penalty=1", *flags))
+            reply = post(
+                f"{url}/completion",
+                prompt=ours["prompt_ids"],
+                n_predict=len(ours["answer_ids"]),
+                temperature=0,
+                cache_prompt=False,
+                n_probs=2,
+            )
+            for token, theirs in zip(
+                ours["answer_ids"], reply["completion_probabilities"], strict=False
+            ):
+                if token != theirs["id"]:
+                    best, second = theirs["top_logprobs"]
+                    gap = best["logprob"] - second["logprob"]
+                    assert second["id"] == token and gap < TIE, f"{theirs} should be {token}"
+                    ties += f"; an answer parts at a tie, of {gap:.4f}"
+                    break
+                count += 1
+    assert count >= MAX_TOKENS, f"only {count} tokens were compared"
+    return f"the tokens match, as do {count} greedy ones{ties}"
+
+
+def main() -> None:
+    binary, *names = sys.argv[1:]
+    failed = []
+    for name in names or FORMS:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                model = train_tiny(binary, name, Path(scratch)) if name in FORMS else name
+                print(f"{name}: {check(binary, model, Path(scratch))}", flush=True)
+            except (AssertionError, RuntimeError, urllib.error.HTTPError) as fault:
+                print(f"{name}: FAILED: {fault}", flush=True)
+                failed.append(name)
+    if failed:
+        sys.exit(f"these failed: {' '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
