@@ -21,7 +21,7 @@ fn check_all(precision: Precision, count: usize) -> GpuReport {
 fn every_operation_matches_the_cpu_in_bf16() {
     let gpu = check_all(Precision::Bf16, 56);
     assert_eq!(gpu.kernels.len(), 77, "every kernel ran: {gpu:?}");
-    assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 22, ..PerMatmul::default() });
+    assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 24, ..PerMatmul::default() });
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn every_operation_matches_the_cpu_in_f16() {
     let gpu = check_all(Precision::F16, 56);
     let own = gpu.kernels.keys().filter(|name| name.ends_with("_f16"));
     assert_eq!((gpu.kernels.len(), own.count()), (77, 69), "every kernel ran: {gpu:?}");
-    let products = PerMatmul { f16: 11, f16_with_f32_sums: 23, ..PerMatmul::default() };
+    let products = PerMatmul { f16: 11, f16_with_f32_sums: 25, ..PerMatmul::default() };
     assert_eq!(gpu.products_by_kind, products);
 }
 
@@ -37,7 +37,7 @@ fn every_operation_matches_the_cpu_in_f16() {
 fn every_operation_matches_the_cpu_in_fp8() {
     let gpu = check_all(Precision::Fp8, 60);
     assert_eq!(gpu.kernels.len(), 87, "every kernel ran: {gpu:?}");
-    assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 22, fp8: 13, ..PerMatmul::default() });
+    assert_eq!(gpu.products_by_kind, PerMatmul { bf16: 24, fp8: 13, ..PerMatmul::default() });
 }
 
 /// The CPU's own tests hold each of its kernels to plain loops.

@@ -36,6 +36,13 @@ def to_json(value: object, what: str) -> str:
         raise SetupError(f"cannot use {what}: {cause}", cure) from cause
 
 
+def _without_nan(text: str) -> str:
+    """JSON has only null for what tables mark as missing by NaN."""
+    if "NaN" in text or "Infinity" in text:
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
+
+
 def write_rows(rows: Iterable[Mapping[str, Any]], folder: Path, role: str) -> Path:
     """The file is named by its contents, so that it replaces no other run's."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +56,7 @@ def write_rows(rows: Iterable[Mapping[str, Any]], folder: Path, role: str) -> Pa
                         f"row {number} of {role} is of type {type(row).__name__}, and not a dict",
                         'pass one split of a data set, or a table\'s to_dict("records")',
                     )
-                line = to_json(row, f"row {number} of {role}").encode() + b"\n"
+                line = _without_nan(to_json(row, f"row {number} of {role}")).encode() + b"\n"
                 digest.update(line)
                 file.write(line)
         return draft.replace(folder / f"{role}-{digest.hexdigest()[:16]}.jsonl")

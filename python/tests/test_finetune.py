@@ -33,6 +33,7 @@ def test_a_file_and_a_dict_save_the_commands_bytes(expected, weights):
     "wrap",
     [
         iter,
+        lambda rows: [row | {"score": float("nan")} for row in rows],
         datasets.Dataset.from_list,
         lambda rows: datasets.Dataset.from_list(rows).with_format("numpy"),
         lambda rows: datasets.Dataset.from_list(rows).to_iterable_dataset(),

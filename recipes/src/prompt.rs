@@ -102,6 +102,11 @@ impl Prompter {
         self.generation.get(key)?.as_f64()
     }
 
+    /// Whether the generation config says not to sample.
+    pub(crate) fn is_greedy(&self) -> bool {
+        self.generation.get("do_sample").is_some_and(|flag| *flag == false)
+    }
+
     /// For the tokens that follow `prompt`. Plain text goes on from it, with any space between.
     pub fn detokenizer(&self, prompt: &[u32]) -> Detokenizer {
         let ids = if self.has_template() { Vec::new() } else { prompt.to_vec() };

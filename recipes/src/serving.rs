@@ -9,8 +9,12 @@ use crate::chat::{Chat, Message, Sources};
 use crate::prompt::on_deep_stack;
 use crate::{GgufVocabulary, ModelSection, Prompter, Result, Warning};
 
-/// Ollama's own code for templates that write calls in another form than JSON, by a text that marks each.
-const RENDERERS: [(&str, &str); 2] = [("<parameter=", "qwen3.5"), ("<|tool_call>", "gemma4")];
+/// Ollama's own code for templates that write calls in another form than JSON, by texts that mark each.
+const RENDERERS: [(&[&str], &str); 3] = [
+    (&["<|im_start|>", "<parameter=", "<think>"], "qwen3.5"),
+    (&["<|im_start|>", "<parameter="], "qwen3-coder"),
+    (&["<|turn>", "<|tool_call>"], "gemma4"),
+];
 /// The usual tags of a call, by a token that shows that the model knows them.
 const CALL_TAGS: [(&str, CallTags); 2] = [
     ("<tool_call>", CallTags { open: "<tool_call>\n", close: "\n</tool_call>" }),
@@ -68,7 +72,7 @@ impl Serving {
         };
         match &sources {
             Some(sources) => on_deep_stack(|| {
-                serving.add_chat_format(prompter, sources, system);
+                serving.add_chat_format(model, prompter, sources, system);
                 Ok(())
             })?,
             None => serving.add_plain_format(system),
@@ -87,10 +91,21 @@ impl Serving {
         self.add_template(&format!("{{{{ if .System }}}}{{{{ .System }}}}\n\n{{{{ else }}}}{own}{{{{ end }}}}{{{{ .Prompt }}}}"));
     }
 
-    fn add_chat_format(&mut self, prompter: &Prompter, sources: &Sources, system: Option<&str>) {
-        if let Some((_, name)) =
-            RENDERERS.into_iter().find(|(mark, _)| sources.default.contains(mark))
-        {
+    fn add_chat_format(
+        &mut self,
+        model: &ModelSection,
+        prompter: &Prompter,
+        sources: &Sources,
+        system: Option<&str>,
+    ) {
+        let has_all = |marks: &[&str]| marks.iter().all(|mark| sources.default.contains(mark));
+        if let Some((_, name)) = RENDERERS.into_iter().find(|(marks, _)| has_all(marks)) {
+            if !model.template_args.is_empty() {
+                self.warnings.push(Warning::new(
+                    "Ollama has its own code for this template, which reads none of the run's template_args",
+                    "for enable_thinking = false, pass it --think=false; or serve the file with llama-server",
+                ));
+            }
             return self.add_renderer(name, system);
         }
         let knows = |token: &str| prompter.tokenizer.inner.token_to_id(token).is_some();
@@ -138,7 +153,8 @@ impl Serving {
             self.modelfile += &format!("PARAMETER stop \"{stop}\"\n");
         }
         for (key, name, default) in SAMPLING {
-            if let Some(value) = prompter.setting(key).or(default) {
+            let greedy = (key == "temperature" && prompter.is_greedy()).then_some(0.0);
+            if let Some(value) = greedy.or(prompter.setting(key)).or(default) {
                 self.modelfile += &format!("PARAMETER {name} {value}\n");
             }
         }

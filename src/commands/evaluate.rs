@@ -168,10 +168,18 @@ impl EvaluatedSource<'_> {
             let saved = self.trained.as_ref().and_then(|it| it.saved.as_ref());
             let shown = saved.map_or(self.path, |it| &it.folder).display();
             return Err(Error::setup(
-                "a reward is a command, and those of a run's saved recipe are never started",
+                "a reward is a command, and those of a run that is named by its folder are never started",
                 format!(
                     "name a recipe that you trust: rpipe eval RECIPE --generate --set {key}={shown}"
                 ),
+            ));
+        }
+        if !is_asked
+            && self.trained.as_ref().is_some_and(|it| !it.provenance.reward_functions.is_empty())
+        {
+            return Err(Error::setup(
+                "the run was rewarded by functions of the program that started it",
+                "read eval_reward in its metrics.jsonl, or pass --generate to score without those",
             ));
         }
         if has_command && !is_asked {

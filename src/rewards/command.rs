@@ -11,6 +11,7 @@ use rpipe_recipes::{RewardCommand, printable};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Map, Value};
 
+use super::completion::Completion;
 use crate::error::{Error, Result};
 use crate::results::answers::Answer;
 
@@ -20,6 +21,8 @@ const PROTOCOL: &str = "for each line of JSON on its stdin, it must print one nu
 const LONGEST_LINE: u64 = 200;
 /// How long it has to end by itself, once its stdin or its stdout is closed.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long a line too many is waited for.
+const SETTLING: Duration = Duration::from_millis(20);
 
 pub(super) struct RunningCommand {
     child: Child,
@@ -77,11 +80,20 @@ impl RunningCommand {
         Ok(running)
     }
 
-    pub fn score(&mut self, answer: &Answer, row: &Map<String, Value>) -> Result<f64> {
-        if let Ok(extra) = self.replies.try_recv() {
-            return Err(self
-                .failure(&format!("printed {:?}, which no answer was waiting for", extra.trim())));
-        }
+    /// A line too many would shift every later score, so none is used until the command has gone quiet.
+    pub fn score_all(&mut self, completions: &[Completion]) -> Result<Vec<f64>> {
+        let scores =
+            completions.iter().map(|it| self.score(it.answer, it.row)).collect::<Result<_>>()?;
+        self.expect_silence(SETTLING).map(|()| scores)
+    }
+
+    fn expect_silence(&self, wait: Duration) -> Result<()> {
+        let Ok(extra) = self.replies.recv_timeout(wait) else { return Ok(()) };
+        Err(self.failure(&format!("printed {:?}, which no answer was waiting for", extra.trim())))
+    }
+
+    fn score(&mut self, answer: &Answer, row: &Map<String, Value>) -> Result<f64> {
+        self.expect_silence(Duration::ZERO)?;
         let mut request = row.clone();
         request.insert("completion".into(), answer.text.as_str().into());
         // If it reads no more, it has ended or will time out.

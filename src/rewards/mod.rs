@@ -1,26 +1,16 @@
 //! Scoring answers: by built-in rules, by the user's `command`, or by closures.
 
 mod command;
+mod completion;
 
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
 use rpipe_recipes::{Reward, RewardRule, RewardSource, RuleScorer};
-use serde_json::{Map, Value};
 
 use self::command::RunningCommand;
 use crate::error::{Error, Result};
-use crate::results::answers::Answer;
-
-/// An answer to be scored.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Completion<'a> {
-    /// What the model wrote.
-    pub answer: &'a Answer,
-    /// The fields of its row, with the `prompt` as text or as messages, and any answer as `expected`.
-    pub row: &'a Map<String, Value>,
-}
+pub use completion::Completion;
 
 /// Why a reward function has failed.
 pub type RewardError = Box<dyn std::error::Error + Send + Sync>;
@@ -79,6 +69,12 @@ impl Rewards {
         self.add("function".into(), weight, Scorer::Function(Mutex::new(function)));
     }
 
+    /// All that can be recorded of an app's functions.
+    pub fn function_weights(&self) -> Vec<f64> {
+        let functions = self.0.iter().filter(|term| matches!(term.scorer, Scorer::Function(_)));
+        functions.map(|term| term.weight).collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
@@ -99,10 +95,7 @@ impl Rewards {
                         |it: &Completion| rule.holds(&it.answer.text, it.row).map(f64::from);
                     completions.iter().map(score).collect::<rpipe_recipes::Result<_>>()?
                 }
-                Scorer::Command(command) => completions
-                    .iter()
-                    .map(|it| command.score(it.answer, it.row))
-                    .collect::<Result<_>>()?,
+                Scorer::Command(command) => command.score_all(completions)?,
                 Scorer::Function(function) => function
                     .get_mut()
                     .unwrap_or_else(PoisonError::into_inner)(

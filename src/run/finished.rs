@@ -48,8 +48,8 @@ pub(super) fn fault(recipe: &Recipe, history: &History) -> Option<NoResult> {
     Some(NoResult { problem, cure: if in_f16 { BEYOND_F16 } else { "lower train.learning_rate" } })
 }
 
-pub(super) fn warn_if_worse(history: &History, checkpoints: &Checkpoints, tell: Tell) {
-    let Some(last) = history.evaluations.last() else { return };
+pub(super) fn warn_if_worse(history: &History, step: u64, checkpoints: &Checkpoints, tell: Tell) {
+    let Some(last) = history.evaluations.iter().rfind(|it| it.step <= step) else { return };
     let first = history.evaluations.iter().find(|it| it.target_tokens == last.target_tokens);
     let (Some(start), Some(end)) = (first.and_then(|it| it.loss), last.loss) else { return };
     if end - start <= FAR_WORSE * start.abs() {

@@ -144,6 +144,8 @@ impl Run {
         };
         let job = &Job::prepare_after(&recipe, resumption.earlier.as_ref(), observer)?;
         resumption.check_length(job, observer)?;
+        let reward_functions = self.rewards.function_weights();
+        resumption.check_rewards(&reward_functions)?;
         folder.check(job.recipe(), self.earlier)?;
         let workers = restart::lasting_names(&job.devices)?;
         tell(Event::Planned { job });
@@ -157,8 +159,9 @@ impl Run {
             self.rewards.start(&recipe.rewards)?;
         }
         let objective = choice::of(job, &mut self.rewards);
-        let (trainer, reference) = load(job, objective.as_ref(), &weights, resume, observer)?;
+        let (mut trainer, reference) = load(job, objective.as_ref(), &weights, resume, observer)?;
         drop(weights);
+        trainer.provenance.reward_functions = reward_functions;
 
         // Only now is the job sure to start, and anything written.
         let done = trainer.steps_done();
@@ -172,6 +175,7 @@ impl Run {
                 help: "the result does not suffer; when you move a run, move all of its folder",
             });
         }
+        resumption.warn_if_stalled(job, &metrics.history, observer);
         tell(Event::Started { job, done, checkpoint: resume.map(Resume::folder) });
         let watchdog = trainer.engine.watchdog();
         let mut training = TrainingLoop::new(

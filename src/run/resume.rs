@@ -9,7 +9,9 @@ use super::folder::RunFolder;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::job::Job;
+use crate::saved::history::History;
 use crate::saved::names::RECIPE;
+use crate::saved::provenance::Provenance;
 
 pub(super) enum FoundRun {
     /// The run has this result, and the recipe asks for no more.
@@ -70,6 +72,29 @@ fn saved_type(recipe: &Recipe) -> SavedType {
 }
 
 impl Resumption {
+    /// Refuses reward functions of other `weights` than those that the checkpoint was trained with.
+    pub fn check_rewards(&self, weights: &[f64]) -> Result<()> {
+        let saved =
+            self.checkpoint.as_ref().map(|it| Provenance::read(it.folder()).reward_functions);
+        let Some(was) = saved.filter(|was| was != weights) else { return Ok(()) };
+        Err(Error::setup(
+            format!(
+                "the run had reward functions with the weights {was:?}, and now has {weights:?}"
+            ),
+            "resume it from the program that started it, with the same functions",
+        ))
+    }
+
+    /// More steps do not extend a run that has stopped early.
+    pub fn warn_if_stalled(&self, job: &Job, history: &History, observer: &mut dyn FnMut(Event)) {
+        if self.extends.is_some() && history.has_stalled(job.recipe().0.train.early_stopping) {
+            observer(Event::Warning {
+                problem: "the run has stopped early, so it takes no more steps",
+                help: "to go on, raise or remove train.early_stopping",
+            });
+        }
+    }
+
     /// Refuses a `job` that is shorter than the run was, or that has nothing to extend it from.
     pub fn check_length(&self, job: &Job, observer: &mut dyn FnMut(Event)) -> Result<()> {
         let is_binding = self.checkpoint.is_some() || self.is_replacing;

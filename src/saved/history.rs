@@ -150,10 +150,11 @@ impl History {
         self.best_of(|it| it.target_tokens == latest && it.step > 0 && wanted(it.step))
     }
 
-    /// How many evaluations have come since the best of those.
-    pub fn evaluations_since_best(&self) -> u64 {
+    /// Whether so many evaluations have come since the best of those.
+    pub fn has_stalled(&self, patience: Option<u64>) -> bool {
         let best = self.best_trained(|_| true).map_or(u64::MAX, |best| best.step);
-        self.evaluations.iter().filter(|it| it.step > best).count() as u64
+        let since = self.evaluations.iter().filter(|it| it.step > best).count() as u64;
+        patience.is_some_and(|patience| since >= patience)
     }
 
     /// The first with the lowest loss, of those that are `wanted`.

@@ -31,6 +31,9 @@ pub(crate) struct Provenance {
     /// The step of a result that is a run's best, and not its last.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub best_step: Option<u64>,
+    /// The weight of each reward that was an app's function.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reward_functions: Vec<f64>,
     /// The evaluation of the result itself, where that is not quite the model that the run evaluated.
     pub as_saved: Option<Evaluated>,
 }

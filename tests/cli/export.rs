@@ -198,6 +198,24 @@ fn the_file_and_the_modelfile_have_the_tokenizer_the_template_and_the_stops() {
 }
 
 #[test]
+fn a_template_that_ollama_has_code_for_is_left_to_it() {
+    let case = trained();
+    case.write("model/generation_config.json", r#"{"do_sample": false, "temperature": 0.5}"#);
+    let chat = "{% for m in messages %}<reply>{{ m.content }}{% endfor %}";
+    for (name, marks, renderer) in [
+        ("thinker", "<|im_start|> <parameter= <think>", Some("qwen3.5")),
+        ("coder", "<|im_start|> <parameter=", Some("qwen3-coder")),
+        ("other", "<parameter=", None),
+    ] {
+        case.write("model/chat_template.jinja", format!("{{# {marks} #}}{chat}"));
+        exits(0, &mut export(&case, "model", &format!("{name}.gguf")));
+        let modelfile = case.text(&format!("{name}.Modelfile"));
+        assert_eq!(modelfile.lines().find_map(|line| line.strip_prefix("RENDERER ")), renderer);
+        assert!(modelfile.contains("PARAMETER temperature 0\n"), "{modelfile}");
+    }
+}
+
+#[test]
 fn what_cannot_be_exported_is_refused_and_leaves_nothing() {
     let case = trained();
     case.write("taken.Modelfile", "mine");

@@ -318,8 +318,11 @@ fn a_gpu_is_checked_and_then_used_whatever_its_memory() {
     };
     assert_eq!(answers(&mut on(&machine, &[])), "OK\n");
     assert!(machine.report().expect_clean().gpus[0].kernels.contains_key("attention_64"));
-    let mut small = on(&machine, &["--device", "cuda:1", "--vram", "400KiB"]);
-    assert!(answers(&mut small) == "OK\n" && exits(0, &mut small).contains("KiB from RAM"));
+    let refusal = exits(2, &mut on(&machine, &["--vram", "64KiB"]));
+    let least = refusal.split_once(" needs ").and_then(|(_, rest)| rest.split(' ').next());
+    let mut small = on(&machine, &["--device", "cuda:1", "--vram", least.unwrap()]);
+    let stderr = exits(0, &mut small);
+    assert!(answers(&mut small) == "OK\n" && stderr.contains("KiB from RAM"), "{stderr}");
     assert!(machine.report().expect_clean().gpus[1].products > 10);
     assert_refused(&mut on(&machine, &["--precision", "f32"]), "not in f32", "--device cpu");
     assert_refused(&mut on(&machine, &["--device", "cuda:2"]), "no cuda:2", "--device");

@@ -63,6 +63,10 @@ fn a_command_that_fails_leaves_a_checkpoint_to_resume_from() {
         assert!(stderr.contains(cause) && stderr.contains("checkpoint of step 2"), "{stderr}");
         assert_eq!(case.names("run/checkpoints"), ["step-2"]);
     }
+    case.write("fault", "echo 7");
+    let stderr = exits(1, case.finetune(&[]).arg("--overwrite"));
+    assert!(stderr.contains("no answer was waiting for"), "{stderr}");
+    assert_eq!(case.names("run/checkpoints"), ["step-2"]);
     fs::remove_file(case.path("fault")).unwrap();
     exits(0, &mut case.resume(&[]));
     case.assert_same_run("expected");
@@ -109,8 +113,14 @@ fn a_closure_trains_as_the_command_does_and_its_error_reaches_the_caller() {
     let error = run(EarlierRun::Refuse, 3).unwrap_err();
     assert!(error.to_string().contains("the judge is away"), "{error}");
     assert_eq!(case.names("run/checkpoints"), ["step-3"]);
+    let other = Run::new(&recipe, EarlierRun::Resume).with_reward(2.0, |_| Ok(Vec::new()));
+    assert!(
+        other.train(|_| ()).unwrap_err().to_string().contains("weights [1.0], and now has [2.0]")
+    );
     run(EarlierRun::Resume, 5).unwrap();
     case.assert_same_run("expected");
+    let mut evaluate = case.rpipe(&["eval", "run", "--set", "data.eval=prompts.jsonl"]);
+    assert_refused(&mut evaluate, "rewarded by functions", "metrics.jsonl");
 }
 
 #[test]

@@ -120,7 +120,7 @@ fn what_dora_cannot_do_is_refused() {
     let mut on_experts = case.finetune(&[DORA, r#"lora.targets=["q_proj","gate_up_proj"]"#]);
     assert_refused(&mut on_experts, "DoRA cannot apply to experts", "lora.use_dora");
     let in_int8 = [DORA, r#"lora.targets=["q_proj"]"#, "train.precision=int8"];
-    assert_refused(&mut case.finetune(&in_int8), "use_dora", "");
+    assert_refused(&mut case.finetune(&in_int8), "DoRA is not supported with int8", "bf16");
 }
 
 /// A model whose tokenizer fills its tables, and rows that end in the text `<new>`.

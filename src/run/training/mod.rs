@@ -106,9 +106,11 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
         stop: &StopHandle,
         load: impl FnOnce(&Resume) -> Result<Trainer>,
     ) -> Result<(Self, Outcome)> {
+        let reward_functions = self.trainer.provenance.reward_functions.clone();
         drop(self.trainer);
         let mut trainer = load(&open_checkpoint(&self.folder.checkpoints.place(step))?)?;
         trainer.provenance.best_step = Some(step);
+        trainer.provenance.reward_functions = reward_functions;
         let mut best = Self { trainer, saved: step, ..self };
         let result = best.write_result(stop)?;
         Ok((best, Outcome::Finished { result }))
@@ -137,9 +139,7 @@ impl<'a, 'o> TrainingLoop<'a, 'o> {
                 return self.leave(done, stop).map(LoopEnd::Done);
             }
             let patience = self.job.recipe().0.train.early_stopping;
-            let has_stalled =
-                patience.is_some_and(|it| self.metrics.history.evaluations_since_best() >= it);
-            if done == self.job.steps() || has_stalled {
+            if done == self.job.steps() || self.metrics.history.has_stalled(patience) {
                 self.log()?;
                 return self.finish(stop);
             }

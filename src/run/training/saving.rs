@@ -99,14 +99,19 @@ impl TrainingLoop<'_, '_> {
             self.try_to_save();
             self.write_records();
             (self.tell)(Event::BestChosen { step, last_step: self.trainer.steps_done() });
+            self.warn_if_worse(step);
             return Ok(LoopEnd::ReturnTo(step));
         }
         let result = self.save_result(stop);
         self.write_records();
         self.trainer.poll_events(self.tell);
         let result = result?;
-        finished::warn_if_worse(&self.metrics.history, &self.folder.checkpoints, self.tell);
+        self.warn_if_worse(self.trainer.steps_done());
         Ok(LoopEnd::Done(Outcome::Finished { result }))
+    }
+
+    fn warn_if_worse(&self, step: u64) {
+        finished::warn_if_worse(&self.metrics.history, step, &self.folder.checkpoints, self.tell);
     }
 
     /// Under early stopping, the best step that has a checkpoint, unless the last is better.
