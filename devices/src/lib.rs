@@ -38,8 +38,8 @@ mod row_groups;
 mod shapes;
 mod sparse;
 pub mod speed;
-#[cfg(feature = "burn")]
 mod sums;
+#[cfg(feature = "burn")]
 mod tensors;
 mod threaded;
 mod vectorized;
@@ -67,6 +67,6 @@ pub use precision::Precision;
 pub use ram::available_memory;
 pub use row_groups::RowGroups;
 pub use sparse::{ChooseBlocks, KEY_BLOCK};
-#[cfg(feature = "burn")]
 pub use sums::Sums;
+#[cfg(feature = "burn")]
 pub use tensors::{TensorCode, TensorMemory};

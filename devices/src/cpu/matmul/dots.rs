@@ -177,13 +177,14 @@ impl DotBand<'_> {
     fn run<K: DotProducts>(&mut self, kernel: K) {
         let mut row = 0;
         // The first tiles each fetch a share of the later weights, so that the requests are spread out.
-        let tiles = self.a.rows.div_ceil(if K::IS_ROOMY { 6 } else { 2 });
+        let tiles = self.a.rows.div_ceil(if K::IS_ROOMY { 6 } else { 3 });
         let mut shares = pieces(COLS, COLS.div_ceil(tiles));
         while row < self.a.rows {
             let fetched = shares.next().unwrap_or_default();
             row += match self.a.rows - row {
                 6.. if K::IS_ROOMY => self.tile::<K, 6>(kernel, row, fetched),
                 4.. if K::IS_ROOMY => self.tile::<K, 4>(kernel, row, fetched),
+                3.. if !K::IS_ROOMY => self.tile::<K, 3>(kernel, row, fetched),
                 2.. => self.tile::<K, 2>(kernel, row, fetched),
                 _ => self.tile::<K, 1>(kernel, row, fetched),
             };
@@ -205,11 +206,16 @@ impl DotBand<'_> {
         let cols: [_; COLS] = std::array::from_fn(|col| start(weights, col.min(weights.rows - 1)));
         let mut sums = [[kernel.zero(); COLS]; R];
         let whole = bytes / K::BYTES * K::BYTES;
-        for at in (0..whole).step_by(K::BYTES) {
+        let fetching = if fetched.is_empty() { 0 } else { whole };
+        for at in (0..fetching).step_by(K::BYTES) {
             for row in fetched.clone() {
                 prefetch::fetch(self.ahead + row * self.ahead_stride + at);
             }
             // SAFETY: each row of both factors has `bytes`.
+            unsafe { add_step(kernel, &mut sums, rows, cols, at..at + K::BYTES) };
+        }
+        for at in (fetching..whole).step_by(K::BYTES) {
+            // SAFETY: as above.
             unsafe { add_step(kernel, &mut sums, rows, cols, at..at + K::BYTES) };
         }
         if whole < bytes {
@@ -236,14 +242,15 @@ unsafe fn add_step<K: DotProducts, const R: usize>(
     let count = bytes.end - bytes.start;
     // SAFETY: the caller's promise.
     unsafe {
-        let mut weights = [kernel.load(cols[0].add(bytes.start), count); COLS];
-        for col in 1..COLS {
-            weights[col] = kernel.load(cols[col].add(bytes.start), count);
+        // With three rows, the sums, these and one vector of weights just fill 16 registers.
+        let mut a = [kernel.load(rows[0].add(bytes.start), count); R];
+        for row in 1..R {
+            a[row] = kernel.load(rows[row].add(bytes.start), count);
         }
-        for row in 0..R {
-            let a = kernel.load(rows[row].add(bytes.start), count);
-            for col in 0..COLS {
-                sums[row][col] = kernel.add_products(sums[row][col], a, weights[col]);
+        for col in 0..COLS {
+            let weights = kernel.load(cols[col].add(bytes.start), count);
+            for row in 0..R {
+                sums[row][col] = kernel.add_products(sums[row][col], a[row], weights);
             }
         }
     }
