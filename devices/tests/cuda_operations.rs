@@ -172,7 +172,7 @@ fn rows_more_than_2_to_the_32_elements_apart_are_reached() {
 fn real_nvrtc_compiles_every_kernel_with_no_spills() {
     for arch in ["sm_80", "sm_86", "sm_89", "sm_90", "sm_120"] {
         let kernels = cuda::compile_report(arch).unwrap();
-        assert_eq!(kernels.len(), 160);
+        assert_eq!(kernels.len(), 162);
         for kernel in kernels {
             assert!(kernel.registers > 8 && kernel.spill_bytes == 0, "{arch}: {kernel:?}");
         }

@@ -87,6 +87,7 @@ def test_other_threads_run_and_ctrl_c_saves(case):
     assert os.listdir("runs/recipe/checkpoints") == [f"step-{steps_of('runs/recipe')[-1]}"]
 
 
+@pytest.mark.filterwarnings("ignore::rpipe.RpipeWarning")
 def test_mistakes_are_typed_and_have_a_cure(case, command):
     with pytest.raises(rpipe.SetupError) as caught:
         rpipe.finetune("recipe.toml", set={"lora.r": 8})
@@ -95,7 +96,7 @@ def test_mistakes_are_typed_and_have_a_cure(case, command):
         rpipe.finetune("recipe.toml", train={"train": []})
     with pytest.raises(rpipe.SetupError, match="row 2 of train.*bytes"):
         rpipe.finetune("recipe.toml", train=[{"text": "a"}, {"text": b"a"}])
-    with pytest.raises(rpipe.RunError, match="diverged"):
+    with pytest.raises(rpipe.RunError, match="not finite"):
         rpipe.finetune("recipe.toml", set={"train.learning_rate": 1e6})
     command("finetune", "none.toml", status=2)
 

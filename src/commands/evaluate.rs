@@ -163,9 +163,9 @@ impl EvaluatedSource<'_> {
     fn rewards(&self, recipe: &Recipe, is_asked: bool) -> Result<Rewards> {
         let has_command =
             recipe.rewards.iter().any(|it| matches!(it.source, RewardSource::Command(_)));
+        let saved = self.trained.as_ref().and_then(|it| it.saved.as_ref());
         if has_command && self.trained.is_some() {
             let key = if recipe.train.method == Method::Lora { "lora.from" } else { "model.path" };
-            let saved = self.trained.as_ref().and_then(|it| it.saved.as_ref());
             let shown = saved.map_or(self.path, |it| &it.folder).display();
             return Err(Error::setup(
                 "a reward is a command, and those of a run that is named by its folder are never started",
@@ -174,9 +174,7 @@ impl EvaluatedSource<'_> {
                 ),
             ));
         }
-        if !is_asked
-            && self.trained.as_ref().is_some_and(|it| !it.provenance.reward_functions.is_empty())
-        {
+        if !is_asked && saved.is_some_and(|it| !it.provenance.reward_functions.is_empty()) {
             return Err(Error::setup(
                 "the run was rewarded by functions of the program that started it",
                 "read eval_reward in its metrics.jsonl, or pass --generate to score without those",

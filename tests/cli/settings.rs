@@ -46,7 +46,8 @@ fn early_stopping_ends_the_run_and_makes_the_best_step_the_result() {
 #[test]
 fn early_stopping_tells_of_a_best_that_is_worse_than_the_start_and_of_steps_that_it_bars() {
     let case = overfitting();
-    let wild = [&PATIENT[..], &["train.learning_rate=0.5", "train.warmup_steps=0"]].concat();
+    case.write("recipe.toml", case.read("full.toml"));
+    let wild = [&PATIENT[..], &["train.learning_rate=2", "train.warmup_steps=0"]].concat();
     let stderr = exits(0, &mut case.finetune(&wild));
     assert!(
         stderr.contains("becomes the result") && stderr.contains("worse than its start"),
