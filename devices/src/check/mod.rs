@@ -48,8 +48,8 @@ pub fn operations_beside(
 ) -> Result<Vec<OpCheck>> {
     let dtype = scope.precision().dtype();
     let cases = cases_for(device, scope.precision())?;
-    let mut tested = Bench::new(device)?;
-    let mut reference = Bench::new(&Cpu::reference()?)?;
+    let mut tested = Bench::new(device, dtype)?;
+    let mut reference = Bench::new(&Cpu::reference()?, dtype)?;
     let mut checks = Vec::new();
     for (seed, case) in (0..).zip(cases) {
         let staged = tested.stage(&case, dtype, seed);

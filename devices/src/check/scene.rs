@@ -8,8 +8,8 @@ use crate::{
     random,
 };
 
-/// Room for the largest case.
-const BLOCK_BYTES: usize = 2 << 20;
+/// Room for the largest case, in values of its type.
+const BLOCK_VALUES: usize = 1 << 20;
 /// Bytes of this value read as NaN in every float type.
 const NAN_BYTE: u8 = 0xff;
 
@@ -181,13 +181,14 @@ pub(super) struct Bench {
 }
 
 impl Bench {
-    pub fn new(device: &dyn Device) -> Result<Self> {
-        let mut arena = HostArena::new(BLOCK_BYTES)?;
+    pub fn new(device: &dyn Device, dtype: DType) -> Result<Self> {
+        let bytes = BLOCK_VALUES * dtype.size();
+        let mut arena = HostArena::new(bytes)?;
         // Without the pin, copies are only slower.
         let _ = device.pin(arena.memory());
-        let region = device.alloc(BLOCK_BYTES)?;
+        let region = device.alloc(bytes)?;
         let stream = device.stream(StreamRole::Compute)?;
-        Ok(Self { stream, region, host: arena.take(BLOCK_BYTES) })
+        Ok(Self { stream, region, host: arena.take(bytes) })
     }
 
     pub fn stage(&self, case: &Case, dtype: DType, key: u64) -> Staged {
@@ -239,7 +240,8 @@ mod tests {
 
     /// The error of a copy that is spoilt by what `extra` makes of its output and its input.
     fn error_with(extra: fn(Matrix, Matrix) -> Option<Op>) -> f32 {
-        let mut bench = Bench::new(&Cpu::open(cpu::CpuOptions::default()).unwrap()).unwrap();
+        let device = Cpu::open(cpu::CpuOptions::default()).unwrap();
+        let mut bench = Bench::new(&device, DType::F32).unwrap();
         let mut run = |extra: fn(Matrix, Matrix) -> Option<Op>| {
             let case: Case = Box::new(move |scene| {
                 let x = scene.random(3, 5, 1.0);

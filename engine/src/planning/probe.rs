@@ -23,6 +23,9 @@ use crate::units::unit::{Direction, Unit};
 /// The probe is cut down until it would take this long, at a worker's nominal rate, and fits all.
 const SECONDS: f64 = 0.3;
 const FEWEST_TOKENS: usize = 64;
+const SMALL_VOCABULARY: usize = 4096;
+/// A GPU multiplies so fast that, with a small one, the final norm would be much of the head's time.
+const GPU_VOCABULARY: usize = 32_768;
 
 /// A model of those layers, and a micro-batch for it.
 pub(super) struct Probe {
@@ -34,7 +37,7 @@ pub(super) struct Probe {
 
 impl Probe {
     pub fn new(ExecutionPlan { model, hardware, shape, workload, .. }: &ExecutionPlan) -> Self {
-        let tiling = hardware.workers[0].nominal.tiling;
+        let Nominal { tiling, cores, flops_per_second, .. } = hardware.workers[0].nominal;
         let probe = |arch: &Architecture, tokens: usize| {
             let row_length = (shape.row_length() as usize).clamp(2, tokens);
             let micro = even_rows(row_length, tokens);
@@ -42,10 +45,15 @@ impl Probe {
         };
         let mut tokens = (shape.typical().iter().sum::<usize>() / workload.micro_batches).max(2);
         let mut arch = distinct_layers(model.architecture());
-        let affordable = SECONDS * hardware.workers[0].nominal.flops_per_second;
+        let vocabulary = if cores > 0 { SMALL_VOCABULARY } else { GPU_VOCABULARY };
+        arch.vocabulary = arch.vocabulary.min(vocabulary);
+        let affordable = SECONDS * flops_per_second;
         let room = hardware.workers.iter().map(|worker| worker.memory.min(hardware.vram)).min();
         let is_too_much =
             |probe: Self| probe.flops() > affordable || Some(probe.bytes() as u64) > room;
+        while arch.vocabulary > SMALL_VOCABULARY && is_too_much(probe(&arch, tokens)) {
+            arch.vocabulary = arch.vocabulary.next_power_of_two() / 2;
+        }
         while is_too_much(probe(&arch, tokens)) {
             let suits = |halved: &Architecture| {
                 model.with_architecture(halved.clone()).in_precision(model.precision()).is_ok()
@@ -220,7 +228,7 @@ fn timed_as(layer: &Layer, arch: &Architecture) -> Layer {
     layer
 }
 
-/// One of each distinct kind of its layers, and an LM head with a small vocabulary.
+/// One of each distinct kind of its layers, and its LM head as one unit.
 fn distinct_layers(arch: &Architecture) -> Architecture {
     let mut layers = Vec::new();
     for kind in arch.layers.iter().map(|layer| timed_as(layer, arch)) {
@@ -228,8 +236,8 @@ fn distinct_layers(arch: &Architecture) -> Architecture {
             layers.push(kind);
         }
     }
-    let head = Head { tiles: None, ..arch.head };
-    Architecture { layers, head, vocabulary: arch.vocabulary.min(4096), ..arch.clone() }
+    let head = Head { tiles: Some(1), ..arch.head };
+    Architecture { layers, head, ..arch.clone() }
 }
 
 /// About half as wide, unless it is so narrow that its matmuls would then run slower.
