@@ -1,4 +1,4 @@
-// Making the factors of INT8 matmuls, with the very codes and scales of `int8.rs`.
+// Making the factors of INT8 matmuls, with the very codes and scales of `int8/mod.rs`.
 #pragma once
 
 #include "places.cuh"

@@ -5,8 +5,8 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 
 use crate::fp8::Fp8;
 use crate::{DType, Matrix, NO_INDEX, Write};
@@ -174,12 +174,12 @@ impl<'a> MatrixView<'a> {
         match (self.dtype, write) {
             (DType::Bf16, Write::Set) => {
                 for (stored, &value) in self.slice(row, col, len).iter_mut().zip(values) {
-                    *stored = bf16::from_f32_const(value);
+                    *stored = round_to_bf16(value);
                 }
             }
             (DType::Bf16, Write::Add) => {
-                for (stored, &value) in self.slice::<bf16>(row, col, len).iter_mut().zip(values) {
-                    *stored = bf16::from_f32_const(stored.to_f32_const() + value);
+                for (stored, &value) in self.slice::<u16>(row, col, len).iter_mut().zip(values) {
+                    *stored = round_to_bf16(f32::from_bits(u32::from(*stored) << 16) + value);
                 }
             }
             (DType::F16, Write::Set) => {
@@ -272,6 +272,16 @@ impl<'a> MatrixView<'a> {
     }
 }
 
+/// The bits of `bf16::from_f32`, in fewer vector instructions.
+#[inline(always)]
+fn round_to_bf16(value: f32) -> u16 {
+    const QUIET: u32 = 1 << 22;
+    let bits = value.to_bits();
+    let ties_to_even = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
+    let rounded = if value.is_nan() { bits | QUIET } else { ties_to_even };
+    (rounded >> 16) as u16
+}
+
 #[inline(always)]
 fn encode(format: Fp8, values: &[f32], codes: &mut [u8]) {
     for (code, &value) in codes.iter_mut().zip(values) {
@@ -283,5 +293,22 @@ fn encode(format: Fp8, values: &[f32], codes: &mut [u8]) {
 fn decode(format: Fp8, codes: &[u8], values: &mut [f32]) {
     for (value, &code) in values.iter_mut().zip(codes) {
         *value = format.decode(code);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use half::bf16;
+
+    use super::*;
+
+    #[test]
+    fn rounding_to_bf16_gives_the_librarys_bits() {
+        for upper in 0..=u32::from(u16::MAX) {
+            for lower in [0, 1, 0x7fff, 0x8000, 0x8001, 0xffff] {
+                let value = f32::from_bits(upper << 16 | lower);
+                assert_eq!(round_to_bf16(value), bf16::from_f32(value).to_bits(), "{value:e}");
+            }
+        }
     }
 }

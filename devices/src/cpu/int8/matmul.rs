@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use rayon::prelude::*;
 
-use super::kernels::{Int8Instructions, ROWS, SUMS_WIDTH, Tile};
+use super::kernels::{Int8Instructions, RAISED, ROWS, SUMS_WIDTH, Tile};
 use crate::Write;
 use crate::cpu::experts::{GroupRows, each_group};
 use crate::cpu::matmul::{Blocking, OutputShare};
@@ -19,8 +19,6 @@ use crate::int8::{self, GROUP, Int8MatMul};
 
 /// The rows of the left factor that run across a block together.
 const STRIP: usize = 4 * ROWS;
-/// What VNNI's right factor is raised by, to be unsigned.
-const RAISED: i32 = 128;
 
 /// The matmul of one group of rows.
 #[derive(Clone, Copy)]
@@ -33,8 +31,8 @@ struct GroupMatMul<'a> {
     b_scales: Option<MatrixView<'a>>,
     bias: Option<MatrixView<'a>>,
     write: Write,
-    /// For each row, what raising the right factor adds to all of its sums.
-    excess: &'a [i32],
+    /// For each row.
+    left_excess: &'a [i32],
 }
 
 pub(in crate::cpu) fn matmul(instructions: Int8Instructions, operands: Int8MatMul) {
@@ -50,7 +48,7 @@ pub(in crate::cpu) fn matmul(instructions: Int8Instructions, operands: Int8MatMu
             b_scales: b_scales.map(|all| group.own(all)),
             bias: bias.map(|all| group.own(all)),
             write,
-            excess: &if instructions.is_vnni() { excess(a) } else { vec![0; a.rows] },
+            left_excess: &left_excess(instructions, a),
         };
         let blocking = blocking(instructions);
         let depth = blocking.depth(a.cols).next_multiple_of(GROUP);
@@ -71,17 +69,11 @@ fn blocking(instructions: Int8Instructions) -> Blocking {
     }
 }
 
-fn excess(a: MatrixView) -> Vec<i32> {
+fn left_excess(instructions: Int8Instructions, a: MatrixView) -> Vec<i32> {
     let of_row = |row| {
         vectorized(
             #[inline(always)]
-            || {
-                let mut sum = 0;
-                for &code in a.codes(row) {
-                    sum += i32::from(code as i8);
-                }
-                sum.wrapping_mul(RAISED)
-            },
+            || instructions.left_excess(a.codes(row)),
         )
     };
     (0..a.rows).into_par_iter().with_min_len((1 << 17) / a.cols + 1).map(of_row).collect()
@@ -93,14 +85,17 @@ impl GroupMatMul<'_> {
         // Sums that take several blocks are all kept, and others only for a moment.
         let is_staged = depth < self.a.cols;
         let squares = if is_staged { rows.len().div_ceil(STRIP) * cols.len() / GROUP } else { 1 };
-        let lengths = [words * cols.len(), words * STRIP, squares * STRIP * SUMS_WIDTH];
-        with_scratch(lengths, |[panels, spare, sums]| {
+        let lengths = [words * cols.len(), words * STRIP, squares * STRIP * SUMS_WIDTH, cols.len()];
+        with_scratch(lengths, |[panels, spare, sums, right_excess]| {
             vectorized(
                 #[inline(always)]
                 || {
                     let sums: &mut [i32] = cast_slice_mut(sums);
+                    let right_excess: &mut [i32] = cast_slice_mut(right_excess);
+                    right_excess.fill(0);
                     for inner in pieces(self.a.cols, depth) {
-                        let panels = self.pack(cols.clone(), inner.clone(), panels, spare);
+                        let panels =
+                            self.pack(cols.clone(), inner.clone(), panels, spare, right_excess);
                         let blocks = panels.chunks_exact(panels.len() / cols.len() * GROUP);
                         let mut square = 0;
                         for strip in pieces(rows.len(), STRIP) {
@@ -115,7 +110,8 @@ impl GroupMatMul<'_> {
                                 }
                                 self.multiply(&a[..strip.len()], block, sums, inner.start > 0);
                                 if is_last {
-                                    self.finish(sums, strip.clone(), col);
+                                    let excess = &right_excess[col - cols.start..][..GROUP];
+                                    self.finish(sums, strip.clone(), col, excess);
                                 }
                                 square += usize::from(is_staged);
                             }
@@ -126,7 +122,7 @@ impl GroupMatMul<'_> {
         });
     }
 
-    /// Some rows of `b` as `[panel][word][column]`.
+    /// Some rows of `b` as `[panel][word][column]`. It adds to the `excess` of each.
     #[inline(always)]
     fn pack<'p>(
         self,
@@ -134,6 +130,7 @@ impl GroupMatMul<'_> {
         inner: Range<usize>,
         panels: &'p mut [f32],
         spare: &mut [f32],
+        excess: &mut [i32],
     ) -> &'p [i32] {
         let width = self.instructions.width();
         let words = inner.len() / self.instructions.per_word();
@@ -146,6 +143,7 @@ impl GroupMatMul<'_> {
                     }
                 } else {
                     widen(codes, spare);
+                    excess[row - cols.start] += self.instructions.right_excess(codes);
                 }
             }
             let col = band * SIDE;
@@ -181,11 +179,12 @@ impl GroupMatMul<'_> {
     #[inline(always)]
     fn multiply(self, strip: &[&[i32]], panels: &[i32], sums: &mut [i32], adds: bool) {
         let width = self.instructions.width();
+        let height = self.instructions.height();
         for (at, b) in panels.chunks_exact(panels.len() / GROUP * width).enumerate() {
-            for (tile, rows) in strip.chunks(ROWS).enumerate() {
+            for (tile, rows) in strip.chunks(height).enumerate() {
                 // A short tile repeats its last row, and those sums are not read.
                 let a = std::array::from_fn(|row| rows[row.min(rows.len() - 1)]);
-                let sums = &mut sums[tile * ROWS * SUMS_WIDTH + at * width..];
+                let sums = &mut sums[tile * height * SUMS_WIDTH + at * width..];
                 self.instructions.multiply(Tile { a, b, sums, adds });
             }
         }
@@ -193,7 +192,7 @@ impl GroupMatMul<'_> {
 
     /// Scales and stores the sums of some rows, in the [`GROUP`] columns from `col` on.
     #[inline(always)]
-    fn finish(self, sums: &mut [i32], rows: Range<usize>, col: usize) {
+    fn finish(self, sums: &mut [i32], rows: Range<usize>, col: usize, right_excess: &[i32]) {
         let values = &mut cast_slice_mut::<i32, f32>(sums)[..rows.len() * GROUP];
         let mut factors = [1.0; GROUP];
         if let Some(scales) = self.b_scales {
@@ -201,9 +200,9 @@ impl GroupMatMul<'_> {
         }
         for (values, row) in values.as_chunks_mut::<GROUP>().0.iter_mut().zip(rows.clone()) {
             let row_scale = self.a_scales.get(0, row);
-            let excess = self.excess[row];
-            for (value, factor) in values.iter_mut().zip(&factors) {
-                let sum = (value.to_bits() as i32).wrapping_sub(excess);
+            let left = self.left_excess[row];
+            for ((value, factor), &right) in values.iter_mut().zip(&factors).zip(right_excess) {
+                let sum = (value.to_bits() as i32).wrapping_sub(left).wrapping_sub(right);
                 *value = sum as f32 * row_scale * factor;
             }
         }

@@ -3,7 +3,10 @@
 //! `H` is the orthonormal Hadamard transform on each [`GROUP`] of values. It is its own inverse, and
 //! spreads an outlier over its group. Sums of codes are exact, so every back end gives the same integers.
 
+mod hadamard;
+
 use crate::{Matrix, RowGroups, Stack, Write};
+pub(crate) use hadamard::{NORMALIZER, rotate};
 
 /// The values that are rotated together. Every size of an INT8 matmul but its rows is a multiple of it.
 pub const GROUP: usize = 64;
@@ -13,32 +16,6 @@ pub const DEEPEST: usize = 1 << 17;
 const LARGEST_CODE: f32 = 127.0;
 /// 2⁻⁶⁰: the product of two is still normal.
 const SMALLEST_SCALE: f32 = f32::from_bits(67 << 23);
-/// `1 / √GROUP`, which makes sums and differences orthonormal.
-pub(crate) const NORMALIZER: f32 = 0.125;
-
-/// Multiplies whole groups of `values` by `H`.
-#[inline(always)]
-pub(crate) fn rotate(values: &mut [f32]) {
-    // Six of these make the transform, and each is a few shuffles and adds of whole vectors.
-    #[inline(always)]
-    fn butterflies(from: &[f32; GROUP]) -> [f32; GROUP] {
-        let mut to = [0.0; GROUP];
-        for at in 0..GROUP / 2 {
-            to[at] = from[2 * at] + from[2 * at + 1];
-            to[GROUP / 2 + at] = from[2 * at] - from[2 * at + 1];
-        }
-        to
-    }
-    for group in values.as_chunks_mut::<GROUP>().0 {
-        let mut turned = *group;
-        for _ in 0..GROUP.ilog2() {
-            turned = butterflies(&turned);
-        }
-        for (value, turned) in group.iter_mut().zip(turned) {
-            *value = turned * NORMALIZER;
-        }
-    }
-}
 
 /// The scale that gives a [`crate::fp8::peak`] the largest code. It is NaN if that is not finite, so that
 /// an overflow reaches the matmul's result.
@@ -138,17 +115,6 @@ pub struct Int8MatMul {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn the_rotation_is_sylvesters_matrix_made_orthonormal() {
-        for row in 0..GROUP {
-            let mut values = [0.0; GROUP];
-            values[row] = 8.0;
-            rotate(&mut values);
-            let sign = |col: usize| if (row & col).count_ones() % 2 == 1 { -1.0 } else { 1.0 };
-            assert_eq!(values, std::array::from_fn(sign));
-        }
-    }
 
     #[test]
     fn codes_are_the_nearest_and_a_scale_keeps_an_overflow() {
