@@ -198,6 +198,25 @@ fn the_file_and_the_modelfile_have_the_tokenizer_the_template_and_the_stops() {
 }
 
 #[test]
+fn the_modelfile_has_the_texts_around_tools_calls_and_results() {
+    let case = trained();
+    let template = "{% for tool in tools or [] %}{{ tool | tojson }};{% endfor %}\
+        {% for m in messages %}[{{ m.role }} {{ m.content }}\
+        {% for call in m.tool_calls or [] %}(call {{ call.function | tojson }}){% endfor %}]\
+        {% endfor %}{% if add_generation_prompt %}[assistant {% endif %}";
+    case.write("model/chat_template.jinja", template);
+    exits(0, &mut export(&case, "model", "a.gguf"));
+    let modelfile = case.text("a.Modelfile");
+    for part in [
+        "{{ range $i, $_ := .Tools }}{{ if $i }};{{ end }}{{ json . }}{{ end }};[user ",
+        r#"{{- if .ToolCalls }}(call {"name": "{{ range"#,
+        r#"{{ if eq $last "call" }}})][tool {{ else if eq $last "assistant" }}][tool {{"#,
+    ] {
+        assert!(modelfile.contains(part), "{part} in {modelfile}");
+    }
+}
+
+#[test]
 fn a_template_that_ollama_has_code_for_is_left_to_it() {
     let case = trained();
     case.write("model/generation_config.json", r#"{"do_sample": false, "temperature": 0.5}"#);

@@ -51,6 +51,8 @@ struct CallTexts {
     name_arguments: String,
     call_call: String,
     call_tool: String,
+    /// After a call that Ollama has left in the assistant's text.
+    assistant_tool: String,
     tool_tool: String,
     tool_assistant: String,
     tool_prompt: String,
@@ -198,6 +200,13 @@ impl OllamaTemplate<'_> {
         rest.until(CONTENTS[1])?;
         let tool_assistant = rest.until(CONTENTS[3])?;
 
+        let plain = vec![user(0), Message::new("assistant", CONTENTS[3]), result(0)];
+        let assistant_tool = self.render(None, plain, true).and_then(|text| {
+            let mut rest = Cursor(&text);
+            rest.until(CONTENTS[3])?;
+            rest.until(CONTENTS[1])
+        });
+
         let of_two = after_question(2, Vec::new()).and_then(|two| {
             let mut rest = Cursor(&two);
             rest.until_json(&arguments(0))?;
@@ -211,6 +220,7 @@ impl OllamaTemplate<'_> {
             open,
             name_arguments,
             call_call,
+            assistant_tool: assistant_tool.unwrap_or_else(|| call_tool.clone()),
             call_tool,
             tool_tool,
             tool_assistant,
@@ -241,7 +251,7 @@ impl CallTexts {
             [&self.open, &self.name_arguments, &self.call_call].map(|it| literal(it));
         let before_result = after(&[
             ("call", &self.call_tool),
-            ("assistant", &self.call_tool),
+            ("assistant", &self.assistant_tool),
             ("tool", &self.tool_tool),
         ]);
         format!(
