@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benches.suite.contest import Bench, Turn, processor, python
+from benches.suite.contest import Bench, Turn, instructions, processor, python
 from benches.suite.inputs import SMALL_MODEL, Rows
 from benches.support import harness
 
@@ -56,6 +56,8 @@ class Peer:
 
 def best_precision(bench: Bench) -> Flags:
     """Which is fastest depends on the processor's instructions, so one job settles it for all."""
+    if not any("bf16" in name for name in instructions()):
+        return ["--precision=f32"]
     peer = Peer(SMALL_MODEL, Rows(1, 448, 448), ["--method=lora"])
     return peer.best_of(bench, [[f"--precision={it}"] for it in ("f32", "autocast", "bf16")])
 
