@@ -10,17 +10,17 @@ use super::GROUP;
 /// `1 / √GROUP`, which makes sums and differences orthonormal.
 pub(crate) const NORMALIZER: f32 = 0.125;
 
-type Group = [f32; GROUP];
+type GroupValues = [f32; GROUP];
 
 /// Multiplies whole groups of `values` by `H`.
 #[inline(never)]
 pub(crate) fn rotate(values: &mut [f32]) {
-    Arch::new().dispatch(Rotation(values));
+    Arch::new().dispatch(Hadamard(values));
 }
 
-struct Rotation<'a>(&'a mut [f32]);
+struct Hadamard<'a>(&'a mut [f32]);
 
-impl WithSimd for Rotation<'_> {
+impl WithSimd for Hadamard<'_> {
     type Output = ();
 
     #[inline(always)]
@@ -36,7 +36,7 @@ impl WithSimd for Rotation<'_> {
 
 /// Each stage takes neighbours, and puts their sums before their differences.
 #[inline(always)]
-fn by_neighbours(mut from: Group) -> Group {
+fn by_neighbours(mut from: GroupValues) -> GroupValues {
     for _ in 0..GROUP.ilog2() {
         let mut to = [0.0; GROUP];
         for at in 0..GROUP / 2 {
@@ -50,9 +50,9 @@ fn by_neighbours(mut from: Group) -> Group {
 
 /// Each stage takes values twice as far apart as the last, and leaves the results in their places.
 #[inline(always)]
-fn in_place(values: Group) -> Group {
+fn in_place(values: GroupValues) -> GroupValues {
     #[inline(always)]
-    fn stage<const DISTANCE: usize>(from: Group) -> Group {
+    fn stage<const DISTANCE: usize>(from: GroupValues) -> GroupValues {
         let mut to = [0.0; GROUP];
         for at in 0..GROUP {
             let sign = if at & DISTANCE == 0 { 1.0 } else { -1.0 };
