@@ -9,8 +9,8 @@ use super::config::Config;
 use super::names::LLAMA;
 use super::rope::{self, RopeKeys};
 use crate::arch::{
-    Architecture, Attention, AttentionValues, Embedding, FeedForward, Head, Layer, Mixer, Mixture,
-    Mlp, Norms, QkNorm,
+    Architecture, Attention, AttentionValues, Embedding, FeedForward, Head, KvSharing, Layer,
+    Mixer, Mixture, Mlp, Norms, QkNorm,
 };
 use crate::error::Result;
 
@@ -331,6 +331,26 @@ fn refuse_other_maths(config: Config, activation: GateActivation) -> Result<()> 
             let help = "set it to 0 in a local copy of the model";
             return Err(config.refuse(format!("{key} is not supported"), help));
         }
+    }
+    Ok(())
+}
+
+/// The last layers reuse the keys and values of the last layer of their kind that comes before them all.
+pub(super) fn share_keys_and_values(config: Config, attentions: &mut [Attention]) -> Result<()> {
+    let count = config.get::<usize>("num_kv_shared_layers")?.unwrap_or(0);
+    let (earlier, last) = attentions.split_at_mut(attentions.len().saturating_sub(count));
+    for reader in last.iter_mut().rev() {
+        let shape = |it: &Attention| (it.kv_heads, it.head_dim);
+        let giver = earlier.iter_mut().rfind(|it| it.window == reader.window);
+        let Some(giver) = giver.filter(|it| shape(it) == shape(reader)) else {
+            let problem =
+                format!("not all of the last {count} layers have one to take their keys from");
+            let help =
+                "use a model that runs by itself; an assistant takes its keys from another model";
+            return Err(config.refuse(problem, help));
+        };
+        reader.sharing = Some(KvSharing::Reuses { is_last: giver.sharing.is_none() });
+        giver.sharing = Some(KvSharing::Gives);
     }
     Ok(())
 }

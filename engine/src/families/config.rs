@@ -1,9 +1,10 @@
 //! Reading the keys of a `config.json`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::arch::Architecture;
 use crate::error::{Error, Result};
@@ -44,6 +45,20 @@ impl<'a> Config<'a> {
 
     pub fn inside(self, key: &str) -> Self {
         Self { json: &self.json[key], ..self }
+    }
+
+    /// A layer's keys in `per_layer_config`, if the config has that. Only the `allowed` ones may be there.
+    pub fn of_layer(self, layer: usize, allowed: &[&str]) -> Result<Option<Map<String, Value>>> {
+        if self.json.get("per_layer_config").is_none() {
+            return Ok(None);
+        }
+        let all: BTreeMap<String, Map<_, _>> = self.get("per_layer_config")?.unwrap_or_default();
+        let own = all.into_iter().find(|(number, _)| number.parse() == Ok(layer));
+        let own = own.map(|(_, keys)| keys).unwrap_or_default();
+        match own.keys().find(|key| !allowed.contains(&key.as_str())) {
+            Some(key) => Err(self.unsupported(format!("{key} in per_layer_config"))),
+            None => Ok(Some(own)),
+        }
     }
 
     /// `None` if the key is absent or null.

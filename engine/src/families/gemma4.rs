@@ -1,19 +1,16 @@
 //! Gemma 4: Gemma 3 with plain norms, normed values, wider heads in its full layers, and capped logits.
 //! Some sizes add per-layer embeddings and shared keys and values, and some have experts beside the MLP.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Map, Value, json};
 
-use super::common::{Common, Defaults};
+use super::common::{Common, Defaults, share_keys_and_values};
 use super::config::Config;
 use super::gemma3;
 use super::names::{LINEAR_ROUTER, TEXT_ONLY, WRAPPED};
 use super::rope::RopeKeys;
 use crate::arch::names::{ExpertNames, TensorNames};
 use crate::arch::{
-    Architecture, Attention, AttentionValues, FeedForward, Head, KvSharing, Layer, Mixture, Mlp,
-    Norms, QkNorm,
+    Architecture, Attention, AttentionValues, FeedForward, Head, Layer, Mixture, Mlp, Norms, QkNorm,
 };
 use crate::error::Result;
 
@@ -137,14 +134,8 @@ fn attention(config: Config, layer: usize, slides: bool) -> Result<Attention> {
 
 /// What a layer has otherwise than the config says: by `per_layer_config`, or by the keys for full layers.
 fn own_keys(config: Config, layer: usize, slides: bool) -> Result<Map<String, Value>> {
-    if config.json.get("per_layer_config").is_some() {
-        let all: BTreeMap<String, Map<_, _>> = config.get("per_layer_config")?.unwrap_or_default();
-        let own = all.into_iter().find(|(number, _)| number.parse() == Ok(layer));
-        let own = own.map(|(_, keys)| keys).unwrap_or_default();
-        return match own.keys().find(|key| !PER_LAYER_KEYS.contains(&key.as_str())) {
-            Some(key) => Err(config.unsupported(format!("{key} in per_layer_config"))),
-            None => Ok(own),
-        };
+    if let Some(own) = config.of_layer(layer, &PER_LAYER_KEYS)? {
+        return Ok(own);
     }
     let mut own = Map::new();
     if !slides {
@@ -155,24 +146,4 @@ fn own_keys(config: Config, layer: usize, slides: bool) -> Result<Map<String, Va
         }
     }
     Ok(own)
-}
-
-/// The last layers reuse the keys and values of the last layer of their kind that comes before them all.
-fn share_keys_and_values(config: Config, attentions: &mut [Attention]) -> Result<()> {
-    let count = config.get::<usize>("num_kv_shared_layers")?.unwrap_or(0);
-    let (earlier, last) = attentions.split_at_mut(attentions.len().saturating_sub(count));
-    for reader in last.iter_mut().rev() {
-        let shape = |it: &Attention| (it.kv_heads, it.head_dim);
-        let giver = earlier.iter_mut().rfind(|it| it.window == reader.window);
-        let Some(giver) = giver.filter(|it| shape(it) == shape(reader)) else {
-            let problem =
-                format!("not all of the last {count} layers have one to take their keys from");
-            let help =
-                "use a model that runs by itself; an assistant takes its keys from another model";
-            return Err(config.refuse(problem, help));
-        };
-        reader.sharing = Some(KvSharing::Reuses { is_last: giver.sharing.is_none() });
-        giver.sharing = Some(KvSharing::Gives);
-    }
-    Ok(())
 }
