@@ -106,7 +106,16 @@ impl Advice {
                 format!("{} of RAM, which holds all state", human_bytes(bytes))
             }
             Cure::Change(Change::LargerBatch(factor)) => {
-                format!("train.batch_size = {}", factor * estimate.recipe.0.train.batch_size)
+                let train = &estimate.recipe.0.train;
+                let setting = format!("train.batch_size = {}", factor * train.batch_size);
+                match train.length {
+                    Length::Steps(_) => {
+                        format!(
+                            "{setting}, per token; the same steps then take {factor} times the rows"
+                        )
+                    }
+                    Length::Epochs(_) => setting,
+                }
             }
             Cure::Change(Change::Sizes(tokens, round)) => {
                 format!("hardware.micro_batch_tokens = {tokens} and hardware.round_size = {round}")

@@ -129,7 +129,11 @@ fn a_larger_batch_is_advised_only_as_far_as_it_leaves_50_steps() {
         let advised =
             plan.split_once("train.batch_size = ").map(|(_, rest)| rest[..1].parse().unwrap());
         assert_eq!(advised, batch_size, "{plan}");
+        assert!(!plan.contains("times the rows"), "{plan}");
     }
+    let fixed = ["plan", "epochs.toml", "--machine", "1x4090", "--set=train.steps=10"];
+    let plan = answers(&mut case.rpipe(&fixed));
+    assert!(plan.contains("= 4, per token; the same steps then take 4 times the rows"), "{plan}");
 }
 
 #[test]
