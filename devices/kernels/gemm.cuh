@@ -199,6 +199,30 @@ struct GroupTile {
     }
 };
 
+// As `write_chunk`, where two lanes have neighbouring chunks of f32. They trade halves, so that each
+// access fills whole sectors. The whole warp calls it together.
+DEVICE void write_in_pairs(float* to, int left, const Chunk& chunk, bool adds) {
+    constexpr int FOUR = CHUNK / 2;
+    const bool is_odd = lane() % 2;
+    // This lane's part of the even lane's chunk, and of the odd lane's.
+    float parts[2][FOUR];
+    UNROLL
+    for (int i = 0; i < FOUR; i++) {
+        const float given = exchange(is_odd ? chunk[i] : chunk[FOUR + i], 1);
+        parts[0][i] = is_odd ? given : chunk[i];
+        parts[1][i] = is_odd ? chunk[FOUR + i] : given;
+    }
+    UNROLL
+    for (int part = 0; part < 2; part++) {
+        const int at = part * CHUNK - (is_odd ? FOUR : 0);
+        Packed four = adds ? load_four(to + at, left - at) : Packed{};
+        UNROLL
+        for (int i = 0; i < FOUR; i++)
+            four.word[i] = to_bits(adds ? parts[part][i] + from_bits(four.word[i]) : parts[part][i]);
+        store_four(to + at, left - at, four);
+    }
+}
+
 // Where a matmul's results go, in a block's tile.
 template <typename T>
 struct GemmOutput {
@@ -208,18 +232,24 @@ struct GemmOutput {
     bool adds;
 
     DEVICE void write(int row, int first_col, RowChunks& chunks) const {
-        if (row >= rows) return;
+        // With f32, lanes outside the output take part in the trade.
+        constexpr bool IS_F32 = sizeof(T) == sizeof(float);
+        if (!IS_F32 && row >= rows) return;
         UNROLL
         for (int half = 0; half < 2; half++) {
             const int col = first_col + half * RowChunks::HALF;
             Chunk& values = chunks.half[half];
-            if (col >= cols) break;
+            if (!IS_F32 && col >= cols) break;
             if (bias) {
                 const Chunk biases = load_chunk(bias + col, cols - col);
                 UNROLL
                 for (int i = 0; i < CHUNK; i++) values[i] += biases[i];
             }
-            write_chunk(corner.at(row, col), cols - col, values, adds);
+            if constexpr (IS_F32) {
+                write_in_pairs(corner.at(row, col), row < rows ? cols - col : -CHUNK, values, adds);
+            } else {
+                write_chunk(corner.at(row, col), cols - col, values, adds);
+            }
         }
     }
 };

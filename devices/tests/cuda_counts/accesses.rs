@@ -2,7 +2,8 @@
 
 use rpipe_devices::GateActivation::Silu;
 use rpipe_devices::fp8::{PEAKS, RUN, RUN_BYTES};
-use rpipe_devices::{DType, Op, Quantized, Rotation, Write};
+use rpipe_devices::int8::Int8MatMul;
+use rpipe_devices::{DType, GroupedMatMul, Op, Quantized, Rotation, RowGroups, Stack, Sums, Write};
 use rpipe_standin::{Accesses, StandIn, in_child};
 
 use crate::{Bench, Rows};
@@ -148,4 +149,65 @@ fn an_adapters_backward_pass_reads_dy_once() {
     assert_eq!(kernel.async_bytes, dy + dy / 8);
     assert_eq!(kernel.wide_bytes - kernel.async_bytes, dy / 4);
     assert!(kernel.overlapped_bytes * 5 > kernel.async_bytes * 4);
+}
+
+#[test]
+fn our_gemm_loads_each_tile_once_while_it_multiplies() {
+    const GROUPS: usize = 2;
+    const ROWS: usize = 2048;
+    const COLS: usize = 128;
+    const DEPTH: usize = 2048;
+    in_child(|| {
+        let mut bench = Bench::new();
+        let offsets = bench.indices(&[0, ROWS / GROUPS, ROWS], GROUPS + 1);
+        let groups = RowGroups { offsets, first: 0, rows: ROWS };
+        let mut matrix = |rows, cols, dtype| bench.allocator.matrix(rows, cols, dtype);
+        let out = matrix(ROWS, COLS, DType::Bf16);
+        let a = matrix(ROWS, DEPTH, DType::Bf16);
+        let mut ops = Vec::new();
+        for (is_b_transposed, rows, cols) in [(true, COLS, DEPTH), (false, DEPTH, COLS)] {
+            ops.push(Op::GroupedMatMul(GroupedMatMul {
+                out,
+                a,
+                b: Stack::cut(matrix(GROUPS * rows, cols, DType::Bf16), GROUPS),
+                is_b_transposed,
+                bias: None,
+                scale: 1.0,
+                write: Write::Set,
+                groups,
+                sums: Sums::F32,
+            }));
+        }
+        let gradients = Stack::cut(matrix(GROUPS * COLS, DEPTH, DType::F32), GROUPS);
+        ops.push(Op::GroupedGradient { out: gradients, a: out, b: a, scale: 1.0, groups });
+        // Twice as deep, so that its factors have the same bytes.
+        ops.push(Op::Int8MatMul(Int8MatMul {
+            out,
+            a: matrix(ROWS, 2 * DEPTH, DType::I8),
+            a_scales: matrix(1, ROWS, DType::F32),
+            b: Stack::cut(matrix(GROUPS * COLS, 2 * DEPTH, DType::I8), GROUPS),
+            b_scales: Some(Stack::cut(matrix(GROUPS, COLS, DType::F32), GROUPS)),
+            bias: None,
+            write: Write::Set,
+            groups: Some(groups),
+        }));
+        ops.into_iter().for_each(|op| bench.run(op));
+    });
+    let kernels = StandIn::new().count_accesses().rerun().expect_clean().gpus.remove(0).accesses;
+    println!("{kernels:#?}");
+    assert_eq!(kernels.len(), 4);
+    // A square tile of the output takes as much of the right factor as of the left.
+    let factors = (2 * ROWS * DEPTH * 2) as u64;
+    let step_bytes = 2 * 128 * 64;
+    for (name, accesses) in &kernels {
+        assert_wide_and_free_of_conflicts(name, accesses);
+        assert_eq!(accesses.async_bytes, factors, "{name}");
+        // Only the columns' scales come in half sectors. They are read for each eight rows.
+        let scales = if name == "int8_mat_mul" { ROWS / 8 * COLS * 4 } else { 0 };
+        assert_eq!(accesses.wide_sector_bytes - accesses.wide_bytes, scales as u64, "{name}");
+        // A block waits idly only for the two steps that fill its pipeline.
+        let blocks = if name == "grouped_gradient" { GROUPS * DEPTH / 128 } else { ROWS / 128 };
+        let waited_for = accesses.async_bytes - accesses.overlapped_bytes;
+        assert_eq!(waited_for, (blocks * 2 * step_bytes) as u64, "{name}");
+    }
 }
