@@ -18,6 +18,7 @@ import torch
 import transformers
 
 from benches.support.harness import arguments, finetune
+from benches.support.held_out import mean_loss
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -40,16 +41,12 @@ def held_out_loss(model: str, test: Path) -> float:
     """By transformers, over the answers and their end tokens."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
-    total, targets = 0.0, 0
+    rows = []
     for row in map(json.loads, test.read_text().splitlines()):
         prompt = len(tokenizer(row["question"])["input_ids"])
         ids = [*tokenizer(row["question"] + row["answer"])["input_ids"], tokenizer.eos_token_id]
-        labels = [-100] * prompt + ids[prompt:]
-        with torch.no_grad():
-            loss = network(torch.tensor([ids]), labels=torch.tensor([labels])).loss
-        total += float(loss) * (len(ids) - prompt)
-        targets += len(ids) - prompt
-    return total / targets
+        rows.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
+    return mean_loss(network, rows)
 
 
 def main() -> None:

@@ -14,21 +14,16 @@ import torch
 import transformers
 
 from benches.support.harness import arguments, run
+from benches.support.held_out import Row, mean_loss
 
 TARGET = 0.95
 
 
-def held_out_loss(file: Path, rows: list[dict[str, list[int]]]) -> float:
+def held_out_loss(file: Path, rows: list[Row]) -> float:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         file.parent, gguf_file=file.name, dtype=torch.float32
     )
-    targets = sum(label != -100 for row in rows for label in row["labels"][1:])
-    total = 0.0
-    for row in rows:
-        inputs = {key: torch.tensor([row[key]]) for key in ("input_ids", "labels")}
-        with torch.no_grad():
-            total += model(**inputs, num_items_in_batch=targets).loss.item()
-    return total
+    return mean_loss(model, rows)
 
 
 def main() -> None:

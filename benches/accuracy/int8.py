@@ -25,6 +25,7 @@ import torch
 import transformers
 
 from benches.support.harness import add_job_flags, arguments, finetune, run
+from benches.support.held_out import mean_loss
 
 LIMIT = 0.005
 LEARNING_RATES = {"lora": 1e-3, "full": 1e-4}
@@ -39,13 +40,7 @@ def held_out_loss(binary: Path, run_folder: Path) -> float:
     model = loader.from_pretrained(result, dtype=torch.float32)
     if is_adapter:
         model = model.merge_and_unload()
-    total, count = 0.0, 0
-    for row in map(json.loads, printed.splitlines()):
-        inputs = {key: torch.tensor([row[key]]) for key in ("input_ids", "labels")}
-        with torch.no_grad():
-            total += float(model(**inputs, num_items_in_batch=1).loss)
-        count += sum(label != -100 for label in row["labels"][1:])
-    return total / count
+    return mean_loss(model, map(json.loads, printed.splitlines()))
 
 
 def train(given: argparse.Namespace, job: str, precision: str) -> float:

@@ -26,6 +26,7 @@ from transformers import AutoModelForCausalLM
 
 from benches.suite.inputs import SMALL_MODEL, write_recipe
 from benches.support import harness
+from benches.support.held_out import Row, mean_loss
 
 TARGET = 0.97
 STEPS = [3, 24, 72]
@@ -33,17 +34,9 @@ TRAINING_ROWS = 48
 EXAMPLE = harness.ROOT / "recipes/example.jsonl"
 
 
-def held_out_loss(folder: Path, rows: list[dict[str, list[int]]]) -> float:
+def held_out_loss(folder: Path, rows: list[Row]) -> float:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    total = 0.0
-    targets = 0
-    for row in rows:
-        count = sum(label != -100 for label in row["labels"][1:])
-        with torch.no_grad():
-            loss = model(**{key: torch.tensor([ids]) for key, ids in row.items()}).loss
-        total += count * loss.item()
-        targets += count
-    return total / targets
+    return mean_loss(model, rows)
 
 
 def kept_share(rpipe: str, scratch: Path, method: str, steps: int) -> float:
