@@ -252,8 +252,19 @@ fn what_cannot_be_exported_is_refused_and_leaves_nothing() {
     );
     assert_refused(&mut case.rpipe(&["merge", "run", "--out", "a.gguf"]), "", "rpipe export");
     assert_eq!((case.names("."), case.text("taken.Modelfile")), (before, "mine".into()));
-    for (family, cause) in [("qwen4", "does not run qwen4"), ("qwen3_moe", "dense layers between")]
-    {
+    for (family, cause) in [
+        ("qwen4", "does not run qwen4"),
+        ("qwen3_moe", "dense layers between"),
+        ("qwen3_5_moe", "another rms_norm_eps"),
+        ("qwen4_moe", "another rms_norm_eps"),
+    ] {
         assert_refused(&mut export(&Case::new(family), "model", "a.gguf"), cause, "rpipe merge");
     }
+    case.edit_json("model/config.json", |config| {
+        config["rope_parameters"] = json!({
+            "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0,
+            "original_max_position_embeddings": 64, "truncate": false,
+        });
+    });
+    assert_refused(&mut export(&case, "model", "a.gguf"), "this RoPE", "rpipe merge");
 }

@@ -328,6 +328,9 @@ impl Embedding {
 }
 
 impl DeltaNet {
+    /// Added to the squared length of a query or a key.
+    pub const LENGTH_EPSILON: f32 = 1e-6;
+
     /// That of the queries, and that of the keys.
     pub fn key_width(self) -> usize {
         self.key_heads * self.sizes.key_dim

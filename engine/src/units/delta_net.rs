@@ -20,9 +20,6 @@ use crate::error::Result;
 use crate::pass::{Destination, Flops, Ops, Workspace};
 use crate::tensors::Place;
 
-/// Added to the squared length of a query or a key.
-const LENGTH_EPSILON: f32 = 1e-6;
-
 pub(crate) struct GatedDeltaNet {
     shape: DeltaNet,
     qkv_z: Linear,
@@ -132,7 +129,7 @@ impl GatedDeltaNet {
 
     /// The norm that gives each head length 1.
     fn unit_length(&self) -> WeightlessNorm {
-        let epsilon = LENGTH_EPSILON / self.shape.sizes.key_dim as f32;
+        let epsilon = DeltaNet::LENGTH_EPSILON / self.shape.sizes.key_dim as f32;
         WeightlessNorm { factor: self.inverse_root(), epsilon }
     }
 

@@ -88,7 +88,8 @@ impl GgufRope {
         self.keys.push(("rope.scaling.factor", (factor as f32).into()));
     }
 
-    /// Only one architecture reads the ramp's ends.
+    /// Only one architecture reads the ramp's ends, and all truncate them. gpt-oss does not ask
+    /// for that, and has it from llama.cpp's own converter too.
     fn add_yarn(&mut self, rope: &Rope, yarn: &Yarn, target: GgufTarget) -> Option<()> {
         self.add_scaling("yarn", yarn.factor);
         let applied = 1.0 + 0.1 * yarn.factor.ln() as f32;
@@ -99,8 +100,9 @@ impl GgufRope {
             ("rope.scaling.yarn_beta_slow", (yarn.beta_slow as f32).into()),
             ("rope.scaling.yarn_truncate", GgufValue::Bool(yarn.truncates)),
         ]);
-        (yarn.beta_fast == 32.0 && yarn.beta_slow == 1.0 || target == GgufTarget::Mistral3)
-            .then_some(())
+        let has_usual_ends = yarn.beta_fast == 32.0 && yarn.beta_slow == 1.0;
+        let has_known_ends = has_usual_ends || target == GgufTarget::Mistral3;
+        (has_known_ends && (yarn.truncates || target == GgufTarget::GptOss)).then_some(())
     }
 
     fn add_long_rope(&mut self, rope: &Rope, long: &LongRope) {

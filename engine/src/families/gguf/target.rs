@@ -2,7 +2,7 @@
 
 use rpipe_devices::{Clamp, GateActivation};
 
-use crate::arch::{Architecture, FeedForward, KvSharing, Layer, Mixer};
+use crate::arch::{Architecture, DeltaNet, FeedForward, KvSharing, Layer, Mixer};
 use crate::error::{Error, Result};
 use crate::gguf::format::GgufValue;
 
@@ -138,6 +138,11 @@ impl GgufTarget {
             (
                 delta_net.is_some_and(|it| it.sizes.key_dim != it.sizes.value_dim),
                 "linear attention whose keys and values differ in size",
+            ),
+            (
+                // llama.cpp also normalises DeltaNet's queries and keys with the norms' epsilon.
+                delta_net.is_some() && arch.norm_epsilon != DeltaNet::LENGTH_EPSILON,
+                "linear attention and another rms_norm_eps than 1e-6",
             ),
             (
                 self == Qwen4
