@@ -3,11 +3,15 @@
 Usage: python tests/reference/check_gguf.py RPIPE [NAME_OR_MODEL...], with llama-server on the path.
 A name is one of cases.py's, whose tiny model is given a tokenizer of its family's kind, and a LoRA
 run. Anything else is a run's folder, or a model. By default, every case that llama.cpp runs.
+
+A small fault seldom changes an answer, so a tiny model must also give the log-probabilities
+that it has in transformers.
 """
 
 import contextlib
 import json
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,22 +25,28 @@ from typing import Any
 
 import torch
 from cases import CASES, FULL, SLIDING
-from gguf_tokenizers import SIZE, write_tokenizer
-from record import HERE, write_model
+from gguf_tokenizers import CONTROL, END, SIZE, write_tokenizer
+from record import HERE, load_model, write_model
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
+from transformers import AutoConfig
 
 MAX_TOKENS = 16
+LIKELIEST = 10
 # Log-probabilities closer than this may change places in f16.
 TIE = 0.005
+# A fault in RoPE or in a window grows with the length.
 PROMPTS = [
-    "My parcel is three days late.",
-    "What's  1234 times 56?\n\n\tIt ISN'T easy: a/b, été, 谢谢 and 😀.",
+    "My parcel is three days late. " * 8 + "Where is it?",
+    "What's  1234 times 56?\n\n\tIt ISN'T easy: a/b, été, 谢谢 and 😀." * 3,
 ]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
-DELTA_NET = {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+DELTA_NET = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "rms_norm_eps": 1e-6}
 ALTERNATING = {"num_hidden_layers": 4, "layer_types": ["linear_attention", FULL] * 2}
-QWEN4 = {"num_hidden_layers": 2, "output_gate_type": "sigmoid", "ple_layer_ids": [1]}
+# Its n-grams stop at the end of a turn.
+QWEN4 = (
+    DELTA_NET | ALTERNATING | {"output_gate_type": "sigmoid", "eos_token_id": CONTROL.index(END)}
+)
 # llama.cpp chooses its factors by the size of its context, and not by the length of the text.
 LONG_ROPE = {"original_max_position_embeddings": 256, "max_position_embeddings": 1024}
 # Each case's kind of tokenizer, and the keys that give it the form of its published models.
@@ -57,8 +67,12 @@ FORMS: dict[str, tuple[str, dict[str, Any]]] = {
         "qwen3.5",
         DELTA_NET | ALTERNATING | {"linear_num_key_heads": 3, "linear_num_value_heads": 6},
     ),
-    "qwen3_5_moe": ("qwen3.5", {}),
-    "qwen4_moe": ("qwen3.5", QWEN4 | {"layer_types": ["linear_attention", FULL]}),
+    "qwen3_5_moe": ("qwen3.5", DELTA_NET),
+    "qwen4_moe": ("qwen3.5", QWEN4 | {"ple_layer_ids": [1]}),
+    "qwen4_exp_text": (
+        "qwen3.5",
+        QWEN4 | {"ple_layer_ids": [3], "ple_embed_dim": 32, "norm_topk_prob": True},
+    ),
     "gpt_oss": ("o200k", {"swiglu_limit": 7.0}),
     "smollm3": (
         "llama3",
@@ -149,31 +163,32 @@ def serving(file: Path) -> Iterator[str]:
         server.wait()
 
 
-def check(binary: str, model: str, folder: Path) -> str:
-    file = folder / "model.gguf"
+def generate(binary: str, model: str, prompt: str, *flags: str) -> Any:
+    flags += ("--device=cpu", "--json", f"--max-tokens={MAX_TOKENS}", "--repetition-penalty=1")
+    return json.loads(rpipe(binary, "generate", model, f"--prompt={prompt}", *flags))
+
+
+def greedy(url: str, prompt_ids: list[int], count: int) -> list[Any]:
+    """The tokens of llama.cpp's answer, each with the likeliest ones."""
+    settings = {"temperature": 0, "cache_prompt": False, "n_probs": LIKELIEST}
+    reply = post(f"{url}/completion", prompt=prompt_ids, n_predict=count, **settings)
+    return reply["completion_probabilities"]
+
+
+def check_answers(binary: str, model: str, file: Path) -> str:
     rpipe(binary, "export", model, "--out", file)
     count = 0
     ties = ""
     with serving(file) as url:
         for prompt in PROMPTS:
-            flags = ["--device=cpu", "--json", f"--max-tokens={MAX_TOKENS}", f"--prompt={prompt}"]
-            plain = json.loads(rpipe(binary, "generate", model, "--raw", *flags))["prompt_ids"]
+            plain = generate(binary, model, prompt, "--raw")["prompt_ids"]
             tokens = post(f"{url}/tokenize", content=prompt)["tokens"]
             assert tokens in (plain, plain[1:]), f"the tokens {tokens} should be {plain}"
-            ours = json.loads(rpipe(binary, "generate", model, "--repetition-penalty=1", *flags))
-            reply = post(
-                f"{url}/completion",
-                prompt=ours["prompt_ids"],
-                n_predict=len(ours["answer_ids"]),
-                temperature=0,
-                cache_prompt=False,
-                n_probs=2,
-            )
-            for token, theirs in zip(
-                ours["answer_ids"], reply["completion_probabilities"], strict=False
-            ):
+            ours = generate(binary, model, prompt)
+            choices = greedy(url, ours["prompt_ids"], len(ours["answer_ids"]))
+            for token, theirs in zip(ours["answer_ids"], choices, strict=False):
                 if token != theirs["id"]:
-                    best, second = theirs["top_logprobs"]
+                    best, second, *_ = theirs["top_logprobs"]
                     gap = best["logprob"] - second["logprob"]
                     assert second["id"] == token and gap < TIE, f"{theirs} should be {token}"
                     ties += f"; an answer parts at a tie, of {gap:.4f}"
@@ -183,14 +198,50 @@ def check(binary: str, model: str, folder: Path) -> str:
     return f"the tokens match, as do {count} greedy ones{ties}"
 
 
+def load_reference(model: str) -> Any:
+    config = AutoConfig.from_pretrained(model)
+    if config.model_type != "gpt_oss":
+        return load_model(model)
+    # llama.cpp truncates YaRN's ramp, whatever a file says.
+    return load_model(model, rope_parameters=config.rope_parameters | {"truncate": True})
+
+
+def check_logprobs(binary: str, model: str, file: Path) -> str:
+    """For a model with no adapter, whose 16-bit weights hardly change in f16."""
+    rpipe(binary, "export", model, "--out", file)
+    reference = load_reference(model)
+    errors = []
+    with serving(file) as url, torch.no_grad():
+        for prompt in PROMPTS:
+            ids = generate(binary, model, prompt)["prompt_ids"]
+            choices = greedy(url, ids, MAX_TOKENS)
+            text = torch.tensor([ids + [choice["id"] for choice in choices[:-1]]])
+            logprobs = reference(input_ids=text).logits[0, len(ids) - 1 :].log_softmax(-1)
+            for choice, exact in zip(choices, logprobs, strict=True):
+                likeliest = choice["top_logprobs"]
+                errors.append(max(abs(it["logprob"] - exact[it["id"]].item()) for it in likeliest))
+    # Rounding can change a token's experts, so the largest error says little.
+    error = statistics.median(errors)
+    assert error < TIE, f"the log-probabilities are off by {error:.5f}"
+    return f"the log-probabilities match to {error:.5f}"
+
+
+def check(binary: str, name: str, folder: Path) -> str:
+    if name not in FORMS:
+        return check_answers(binary, name, folder / "model.gguf")
+    run = train_tiny(binary, name, folder)
+    answers = check_answers(binary, run, folder / "run.gguf")
+    logprobs = check_logprobs(binary, str(folder / "model"), folder / "base.gguf")
+    return f"{answers}; {logprobs}"
+
+
 def main() -> None:
     binary, *names = sys.argv[1:]
     failed = []
     for name in names or FORMS:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                model = train_tiny(binary, name, Path(scratch)) if name in FORMS else name
-                print(f"{name}: {check(binary, model, Path(scratch))}", flush=True)
+                print(f"{name}: {check(binary, name, Path(scratch))}", flush=True)
             except (AssertionError, RuntimeError, urllib.error.HTTPError) as fault:
                 print(f"{name}: FAILED: {fault}", flush=True)
                 failed.append(name)

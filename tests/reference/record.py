@@ -113,9 +113,13 @@ def write_model(case: Case, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(kept, indent=2) + "\n")
 
 
-def load_model(folder: Path | str) -> Any:
+def load_model(folder: Path | str, **keys: Any) -> Any:
     return auto_class(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        **keys,
     )
 
 
