@@ -5,6 +5,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,14 +56,19 @@ class Case:
     target: float | None = None
     # Whether rpipe must also take no more memory than the peer.
     is_leaner: bool = False
+    # Whether the sides run at once, each on half of the cores. Drift then hits both alike.
+    is_simultaneous: bool = False
 
     def run(self, bench: Bench, turns: int) -> "Outcome":
         """The sides alternate, so that a slow spell of the machine hits both."""
         sides = self.prepare(bench)
         ours, theirs = [], []
-        for _ in range(turns):
-            ours.append(sides.ours())
-            theirs.append(sides.peer())
+        for turn in range(turns):
+            own, peer = (
+                at_once(sides, turn) if self.is_simultaneous else (sides.ours(), sides.peer())
+            )
+            ours.append(own)
+            theirs.append(peer)
         return Outcome(self, sides, pooled(ours), pooled(theirs))
 
 
@@ -103,6 +109,21 @@ class Outcome:
         if self.case.is_leaner and self.ours.peak_gib > self.theirs.peak_gib:
             faults.append("TARGET MISSED: more memory than the peer")
         return faults
+
+
+def at_once(sides: Sides, turn: int) -> tuple[Turn, Turn]:
+    """A turn of each side. They swap their halves of the cores for the next."""
+    cores = sorted(os.sched_getaffinity(0), reverse=turn % 2 == 1)
+    half = max(1, len(cores) // 2)
+
+    def pinned(side: Callable[[], Turn], own_cores: list[int]) -> Turn:
+        os.sched_setaffinity(0, own_cores)
+        return side()
+
+    with ThreadPoolExecutor(2) as pool:
+        ours = pool.submit(pinned, sides.ours, cores[:half])
+        theirs = pool.submit(pinned, sides.peer, cores[-half:])
+        return ours.result(), theirs.result()
 
 
 def pooled(turns: list[Turn]) -> Turn:

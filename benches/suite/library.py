@@ -4,6 +4,7 @@ import itertools
 import json
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 
 from benches.suite import pytorch, training
@@ -56,16 +57,21 @@ def own_layers(width: int, examples: int, steps: int, bench: Bench) -> Sides:
 def from_python(job: training.Job, bench: Bench) -> Sides:
     """Whole processes, of which one starts Python and imports the installed package."""
     recipe = str(job.recipe(bench))
-    script = "import sys, rpipe; rpipe.finetune(sys.argv[1], overwrite=True)"
+    out = str(bench.scratch / "python")
+    call = f"rpipe.finetune({recipe!r}, set={{'output.dir': {out!r}}}, overwrite=True)"
     return Sides(
-        lambda: whole_command([sys.executable, "-c", script, recipe]),
+        lambda: whole_command([sys.executable, "-c", f"import rpipe; {call}"]),
         lambda: whole_command([str(bench.rpipe), "finetune", recipe, "--overwrite"]),
         "rpipe: the command",
     )
 
 
+PYTHON = Case(
+    "python", "small", "135M, short chats", partial(from_python, training.SMALL_CHATS), 0.98
+)
 CASES = [
-    Case("python", "small", "135M, short chats", partial(from_python, training.SMALL_CHATS), 0.98),
+    PYTHON,
+    replace(PYTHON, job="python-at-once", is_simultaneous=True),
     Case("loop", "small", "135M, short chats", partial(own_loop, training.SMALL_CHATS)),
     Case("loop", "large", "360M, long chats", partial(own_loop, training.LARGE_CHATS)),
     Case("layers", "small", "8 MLPs 128 wide, 64 a step", partial(own_layers, 128, 64, 100)),
