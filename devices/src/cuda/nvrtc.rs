@@ -94,7 +94,9 @@ impl Nvrtc {
         target: Version,
     ) -> Result<Compiled> {
         let arch = format!("--gpu-architecture={}", target.arch());
-        let mut options = vec![arch.as_str(), "--std=c++17", "--ptxas-options=-v"];
+        // Without `-default-device`, CUDA 12 takes a generic lambda for a host function.
+        let mut options =
+            vec![arch.as_str(), "--std=c++17", "-default-device", "--ptxas-options=-v"];
         if self.version >= FIRST_WITH_CACHE {
             options.push("--no-cache");
         }
