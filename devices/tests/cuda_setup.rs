@@ -99,7 +99,11 @@ fn a_card_of_a_family_unknown_to_nvrtc_is_refused() {
 #[test]
 fn missing_cublas_names_its_package() {
     in_child(|| {
-        refused(Cuda::open(0), "cuBLAS (libcublas.so.13 or", "`pip install 'nvidia-cublas==13.*'`");
+        refused(
+            Cuda::open(0),
+            "cuBLAS (libcublas.so.13 or",
+            "`pip install -U 'nvidia-cublas==13.*'`",
+        );
         let found = cuda::libraries();
         assert!(found.nvrtc.found && !found.cublas.found && found.cublas.help.is_some());
     });
@@ -109,7 +113,7 @@ fn missing_cublas_names_its_package() {
 #[test]
 fn missing_nvrtc_names_its_package() {
     in_child(|| {
-        refused(Cuda::open(0), "NVRTC", "`pip install 'nvidia-cuda-nvrtc==13.*'`");
+        refused(Cuda::open(0), "NVRTC", "`pip install -U 'nvidia-cuda-nvrtc==13.*'`");
         refused(cuda::compile_report("sm_89"), "NVRTC", "nvidia-cuda-nvrtc");
     });
     StandIn::new().without_nvrtc().rerun().expect_clean();
@@ -118,7 +122,7 @@ fn missing_nvrtc_names_its_package() {
 #[test]
 fn libraries_too_new_for_the_driver_are_passed_over() {
     in_child(|| {
-        let cure = "`pip install nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12`";
+        let cure = "`pip install -U nvidia-cublas-cu12 nvidia-cuda-nvrtc-cu12`";
         refused(Cuda::open(0), "cuBLAS (libcublas.so.12)", cure);
         assert!(cuda::compile_report("sm_89").is_ok(), "compiling alone needs no driver");
     });

@@ -118,7 +118,9 @@ pub(super) fn cure(libraries: &[&WantedLibrary], major: i32) -> String {
         Some(_) => format!("then unset {OVERRIDE}, or add the libraries' folder to it"),
         None => format!("or list the libraries' folders in {OVERRIDE}"),
     };
-    format!("run `pip install {}`, or install a CUDA {major} toolkit; {hint}", packages.join(" "))
+    let packages = packages.join(" ");
+    // Without `-U`, pip would keep a copy that is too old.
+    format!("run `pip install -U {packages}`, or install a CUDA {major} toolkit; {hint}")
 }
 
 /// Stands for the loader's own search: joined to a file name, it leaves the name bare.
