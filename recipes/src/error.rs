@@ -94,7 +94,8 @@ pub struct Warning {
 }
 
 impl Warning {
-    pub(crate) fn new(problem: impl Into<String>, help: impl Into<String>) -> Self {
+    /// A `problem`, and the `help` for it.
+    pub fn new(problem: impl Into<String>, help: impl Into<String>) -> Self {
         Self { problem: printable(&problem.into()), help: printable(&help.into()) }
     }
 }

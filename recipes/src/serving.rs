@@ -9,11 +9,32 @@ use crate::chat::{Chat, Message, Sources};
 use crate::prompt::on_deep_stack;
 use crate::{GgufVocabulary, ModelSection, Prompter, Result, Warning};
 
-/// Ollama's own code for templates that write calls in another form than JSON, by texts that mark each.
-const RENDERERS: [(&[&str], &str); 3] = [
-    (&["<|im_start|>", "<parameter=", "<think>"], "qwen3.5"),
-    (&["<|im_start|>", "<parameter="], "qwen3-coder"),
-    (&["<|turn>", "<|tool_call>"], "gemma4"),
+/// Ollama's own code for a template that writes calls in another form than JSON.
+struct Renderer {
+    /// The texts by which the template is known.
+    marks: &'static [&'static str],
+    name: &'static str,
+    parser: &'static str,
+}
+
+/// The first that fits is taken. Plain `gemma4` would have Ollama choose by the model's name and size.
+const RENDERERS: [Renderer; 4] = [
+    Renderer {
+        marks: &["<|im_start|>", "<parameter=", "<think>"],
+        name: "qwen3.5",
+        parser: "qwen3.5",
+    },
+    Renderer {
+        marks: &["<|im_start|>", "<parameter="],
+        name: "qwen3-coder",
+        parser: "qwen3-coder",
+    },
+    Renderer {
+        marks: &["<|turn>", "<|tool_call>", r"<|channel>thought\n<channel|>"],
+        name: "gemma4-large",
+        parser: "gemma4",
+    },
+    Renderer { marks: &["<|turn>", "<|tool_call>"], name: "gemma4-small", parser: "gemma4" },
 ];
 /// The usual tags of a call, by a token that shows that the model knows them.
 const CALL_TAGS: [(&str, CallTags); 2] = [
@@ -40,6 +61,8 @@ pub struct Serving {
     pub ends: Vec<u32>,
     /// All of a Modelfile but the line that names the weights.
     pub modelfile: String,
+    /// The code of Ollama's own that the Modelfile names in place of a template, if any.
+    pub renderer: Option<&'static str>,
     /// What Ollama will do otherwise than the model's template.
     pub warnings: Vec<Warning>,
 }
@@ -68,6 +91,7 @@ impl Serving {
             templates: sources.as_ref().map(|it| templates(it, model)).unwrap_or_default(),
             ends,
             modelfile: String::new(),
+            renderer: None,
             warnings: Vec::new(),
         };
         match &sources {
@@ -99,14 +123,14 @@ impl Serving {
         system: Option<&str>,
     ) {
         let has_all = |marks: &[&str]| marks.iter().all(|mark| sources.default.contains(mark));
-        if let Some((_, name)) = RENDERERS.into_iter().find(|(marks, _)| has_all(marks)) {
+        if let Some(renderer) = RENDERERS.into_iter().find(|it| has_all(it.marks)) {
             if !model.template_args.is_empty() {
                 self.warnings.push(Warning::new(
                     "Ollama has its own code for this template, which reads none of the run's template_args",
                     "for enable_thinking = false, pass it --think=false; or serve the file with llama-server",
                 ));
             }
-            return self.add_renderer(name, system);
+            return self.add_renderer(renderer, system);
         }
         let knows = |token: &str| prompter.tokenizer.inner.token_to_id(token).is_some();
         let template = OllamaTemplate {
@@ -132,9 +156,11 @@ impl Serving {
         }
     }
 
-    fn add_renderer(&mut self, name: &str, system: Option<&str>) {
+    fn add_renderer(&mut self, renderer: Renderer, system: Option<&str>) {
+        let Renderer { name, parser, .. } = renderer;
+        self.renderer = Some(name);
         self.add_template("{{ .Prompt }}");
-        self.modelfile += &format!("RENDERER {name}\nPARSER {name}\n");
+        self.modelfile += &format!("RENDERER {name}\nPARSER {parser}\n");
         match system {
             Some(text) if text.contains("\"\"\"") || text.ends_with('"') => {
                 self.warnings.push(Warning::new(

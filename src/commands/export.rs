@@ -66,7 +66,19 @@ pub fn export(
         arch.vocabulary,
         system,
     )?;
-    for Warning { problem, help } in &serving.warnings {
+    let mut warnings = serving.warnings.clone();
+    if let Some(misfit) = arch.ollama_misfit() {
+        let problem =
+            format!("Ollama gives other answers than training did for this model's {misfit}");
+        warnings.push(Warning::new(problem, "serve the file with llama-server"));
+    }
+    if metadata[0].1 == "gemma4".into() && serving.renderer.is_none() {
+        warnings.push(Warning::new(
+            "Ollama prompts every Gemma 4 by the published chat template, which this model does not have",
+            "serve the file with llama-server, or send Ollama raw prompts",
+        ));
+    }
+    for Warning { problem, help } in &warnings {
         observer(Event::Warning { problem, help });
     }
     let contents = format!("FROM \"./{name}\"\n{}", serving.modelfile).into_bytes();
@@ -112,13 +124,14 @@ fn free_name(path: &Path) -> Result<&str> {
 /// The keys of the tokenizer and the templates, and the model's `name`. llama.cpp tells two tokenizers by the
 /// `architecture` and the name.
 fn text_metadata(serving: Serving, name: &str, architecture: &GgufValue) -> GgufMetadata {
-    let Serving { vocabulary, templates, ends, .. } = serving;
+    let Serving { vocabulary, templates, ends, renderer, .. } = serving;
     let GgufVocabulary { tokens, merges, splitting, named, start } = vocabulary;
     let mut name = name.to_owned();
     let mut keys = vec![
         ("token_type", GgufValue::list(&tokens, |(_, kind)| I32(*kind as i32))),
         ("tokens", GgufValue::list(tokens, |(text, _)| Text(text))),
-        ("add_bos_token", Bool(start.is_some())),
+        // Ollama's own code for a template writes any first token itself.
+        ("add_bos_token", Bool(start.is_some() && renderer.is_none())),
         ("add_eos_token", Bool(false)),
     ];
     let merges = ("merges", GgufValue::list(merges, Text));

@@ -220,10 +220,12 @@ fn the_modelfile_has_the_texts_around_tools_calls_and_results() {
 fn a_template_that_ollama_has_code_for_is_left_to_it() {
     let case = trained();
     case.write("model/generation_config.json", r#"{"do_sample": false, "temperature": 0.5}"#);
-    let chat = "{% for m in messages %}<reply>{{ m.content }}{% endfor %}";
+    let chat = "{{ bos_token }}{% for m in messages %}<reply>{{ m.content }}{% endfor %}";
     for (name, marks, renderer) in [
         ("thinker", "<|im_start|> <parameter= <think>", Some("qwen3.5")),
         ("coder", "<|im_start|> <parameter=", Some("qwen3-coder")),
+        ("e4b", "<|turn> <|tool_call>", Some("gemma4-small")),
+        ("12b", r"<|turn> <|tool_call> <|channel>thought\n<channel|>", Some("gemma4-large")),
         ("other", "<parameter=", None),
     ] {
         case.write("model/chat_template.jinja", format!("{{# {marks} #}}{chat}"));
@@ -231,6 +233,67 @@ fn a_template_that_ollama_has_code_for_is_left_to_it() {
         let modelfile = case.text(&format!("{name}.Modelfile"));
         assert_eq!(modelfile.lines().find_map(|line| line.strip_prefix("RENDERER ")), renderer);
         assert!(modelfile.contains("PARAMETER temperature 0\n"), "{modelfile}");
+        let Gguf { metadata, .. } = Gguf::read(&case.read(&format!("{name}.gguf")));
+        assert_eq!(metadata["tokenizer.ggml.add_bos_token"], renderer.is_none());
+    }
+}
+
+/// A family's reference model, with a tokenizer and an `edit` to its config. Gives its file and the warnings.
+fn exported(family: &str, edit: impl FnOnce(&mut Value)) -> (Gguf, String) {
+    let case = Case::new(family);
+    write_tokenizer(&case);
+    case.edit_json("model/config.json", edit);
+    let stderr = exits(0, &mut export(&case, "model", "a.gguf"));
+    (Gguf::read(&case.read("a.gguf")), stderr)
+}
+
+#[test]
+fn ministral_has_its_rope_under_ollamas_names_too() {
+    let (Gguf { metadata, .. }, _) = exported("ministral3", |_| {});
+    for (key, value) in
+        [("scaling.mscale", 1.0), ("scaling.mscale_all_dim", 1.0), ("scaling_beta", 0.4)]
+    {
+        assert_eq!(metadata[&format!("mistral3.rope.{key}")], json!(value as f32), "{key}");
+    }
+}
+
+#[test]
+fn qwen3_has_yarns_amplitude_in_the_norm_of_its_queries() {
+    let (plain, _) = exported("qwen3_vl", |_| {});
+    let (scaled, _) = exported("qwen3_vl", |config| stretch(&mut config["text_config"]));
+    let amplitude = 1.0 + 0.1 * 4f64.ln();
+    let left = scaled.metadata["qwen3.rope.scaling.attn_factor"].as_f64().unwrap();
+    assert!((left * amplitude - 1.0).abs() < 1e-6, "llama.cpp would apply it twice: {left}");
+    let name = "blk.0.attn_q_norm.weight";
+    for (scaled, plain) in scaled.tensors[name].1.iter().zip(&plain.tensors[name].1) {
+        assert!((scaled / plain - amplitude.powi(2)).abs() < 1e-6, "{scaled} for {plain}");
+    }
+}
+
+/// Gives a config YaRN, with a factor of 4.
+fn stretch(config: &mut Value) {
+    let rope = &mut config["rope_parameters"];
+    rope["rope_type"] = "yarn".into();
+    rope["factor"] = 4.0.into();
+    rope["original_max_position_embeddings"] = 64.into();
+}
+
+#[test]
+fn what_ollama_would_run_otherwise_is_warned_of() {
+    for is_stretched in [false, true] {
+        let (_, stderr) = exported("qwen3_5_moe", |config| {
+            config["text_config"]["rms_norm_eps"] = 1e-6.into();
+            if is_stretched {
+                stretch(&mut config["text_config"]);
+            }
+        });
+        assert_eq!(stderr.contains("scaled RoPE"), is_stretched, "{stderr}");
+    }
+    for (family, warning) in
+        [("gemma3_text", "sliding layers"), ("gemma4_text", "published chat template")]
+    {
+        let (_, stderr) = exported(family, |_| {});
+        assert!(stderr.contains(warning), "{stderr}");
     }
 }
 
@@ -261,10 +324,8 @@ fn what_cannot_be_exported_is_refused_and_leaves_nothing() {
         assert_refused(&mut export(&Case::new(family), "model", "a.gguf"), cause, "rpipe merge");
     }
     case.edit_json("model/config.json", |config| {
-        config["rope_parameters"] = json!({
-            "rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0,
-            "original_max_position_embeddings": 64, "truncate": false,
-        });
+        stretch(config);
+        config["rope_parameters"]["truncate"] = false.into();
     });
     assert_refused(&mut export(&case, "model", "a.gguf"), "this RoPE", "rpipe merge");
 }

@@ -18,7 +18,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,7 +87,7 @@ FORMS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "phi3": ("o200k", {"sliding_window": None, **LONG_ROPE}),
     "gemma3_text": ("gemma", {}),
-    "gemma3": ("gemma", {"layer_types": [SLIDING, FULL]}),
+    "gemma3": ("gemma", {"num_hidden_layers": 6, "layer_types": [SLIDING] * 5 + [FULL]}),
     "gemma4": ("gemma", {"vocab_size_per_layer_input": SIZE}),
     "gemma4_text": ("gemma", {}),
     "gemma4_unified": ("gemma", {}),
@@ -138,29 +138,39 @@ def post(url: str, **body: object) -> Any:
         return json.load(reply)
 
 
-@contextlib.contextmanager
-def serving(file: Path) -> Iterator[str]:
-    """The address of a llama-server that rounds as little as it can."""
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    flags = f"--port {port} -c 256 -np 1 -fa off -ctk f32 -ctv f32 --no-warmup --no-jinja"
-    flags += " --chat-template chatml"
-    log = file.with_suffix(".log")
+        return free.getsockname()[1]
+
+
+@contextlib.contextmanager
+def running(command: list[str], health_url: str, log: Path) -> Iterator[None]:
+    """A server, from when it answers."""
     with log.open("w") as out:
-        server = subprocess.Popen(["llama-server", "-m", file, *flags.split()], stderr=out)
-    url = f"http://127.0.0.1:{port}"
+        server = subprocess.Popen(command, stdout=out, stderr=out)
     try:
         while server.poll() is None:
             with contextlib.suppress(urllib.error.URLError):
-                urllib.request.urlopen(f"{url}/health").close()
+                urllib.request.urlopen(health_url).close()
                 break
             time.sleep(0.1)
         else:
             raise RuntimeError(log.read_text()[-1500:])
-        yield url
+        yield
     finally:
-        server.kill()
+        server.terminate()
         server.wait()
+
+
+@contextlib.contextmanager
+def serving(file: Path) -> Iterator[str]:
+    """The address of a llama-server that rounds as little as it can."""
+    port = free_port()
+    flags = f"--port {port} -c 256 -np 1 -fa off -ctk f32 -ctv f32 --no-warmup --no-jinja"
+    command = ["llama-server", "-m", str(file), *flags.split(), "--chat-template", "chatml"]
+    url = f"http://127.0.0.1:{port}"
+    with running(command, f"{url}/health", file.with_suffix(".log")):
+        yield url
 
 
 def generate(binary: str, model: str, prompt: str, *flags: str) -> Any:
@@ -198,18 +208,18 @@ def check_answers(binary: str, model: str, file: Path) -> str:
     return f"the tokens match, as do {count} greedy ones{ties}"
 
 
-def load_reference(model: str) -> Any:
+def reference_config(model: str) -> Any:
     config = AutoConfig.from_pretrained(model)
-    if config.model_type != "gpt_oss":
-        return load_model(model)
-    # llama.cpp truncates YaRN's ramp, whatever a file says.
-    return load_model(model, rope_parameters=config.rope_parameters | {"truncate": True})
+    if config.model_type == "gpt_oss":
+        # llama.cpp truncates YaRN's ramp, whatever a file says.
+        config.rope_parameters["truncate"] = True
+    return config
 
 
 def check_logprobs(binary: str, model: str, file: Path) -> str:
     """For a model with no adapter, whose 16-bit weights hardly change in f16."""
     rpipe(binary, "export", model, "--out", file)
-    reference = load_reference(model)
+    reference = load_model(model, config=reference_config(model))
     errors = []
     with serving(file) as url, torch.no_grad():
         for prompt in PROMPTS:
@@ -235,18 +245,22 @@ def check(binary: str, name: str, folder: Path) -> str:
     return f"{answers}; {logprobs}"
 
 
-def main() -> None:
-    binary, *names = sys.argv[1:]
+def check_each(names: Iterable[str], check: Callable[[str, Path], str]) -> None:
     failed = []
-    for name in names or FORMS:
+    for name in names:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                print(f"{name}: {check(binary, name, Path(scratch))}", flush=True)
+                print(f"{name}: {check(name, Path(scratch))}", flush=True)
             except (AssertionError, RuntimeError, urllib.error.HTTPError) as fault:
                 print(f"{name}: FAILED: {fault}", flush=True)
                 failed.append(name)
     if failed:
         sys.exit(f"these failed: {' '.join(failed)}")
+
+
+def main() -> None:
+    binary, *names = sys.argv[1:]
+    check_each(names or FORMS, lambda name, folder: check(binary, name, folder))
 
 
 if __name__ == "__main__":

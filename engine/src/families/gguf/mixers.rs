@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::mapper::TensorMapper;
+use super::ollama::amplitude_in_norm;
 use super::target::GgufTarget;
 use crate::arch::names::weight_of;
 use crate::arch::{Attention, DeltaNet, Mixer, QkNorm};
@@ -59,10 +60,10 @@ fn attention(map: &mut TensorMapper, shape: &Attention) -> Result<()> {
     map.norm("indexer.k_norm", &within(names.indexer_k_norm))
 }
 
-/// llama.cpp does not read Gemma 3's scale, so the queries' norm makes up any difference.
+/// The queries' norm makes up for what is not read from the metadata, such as Gemma 3's scale.
 fn query_factor(map: &TensorMapper, shape: &Attention) -> f32 {
     if map.target != GgufTarget::Gemma3 {
-        return 1.0;
+        return shape.rope.as_ref().map_or(1.0, |it| amplitude_in_norm(it, map.target).powi(2));
     }
     let is_27b = map.arch.layers.len() == GEMMA_27B_LAYERS;
     let width = if is_27b { map.arch.hidden / shape.heads } else { shape.head_dim };

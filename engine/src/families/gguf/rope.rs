@@ -1,5 +1,6 @@
 //! A model's RoPEs in llama.cpp's terms: some keys, and tensors with a factor for each pair.
 
+use super::ollama;
 use super::target::{GgufTarget, ShapeKeys, refusal};
 use crate::arch::rope::{LongRope, Rope, RopeScaling, Yarn};
 use crate::arch::{Architecture, Attention};
@@ -71,6 +72,7 @@ impl GgufRope {
             let sections = [(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0];
             own.keys.push(("rope.dimension_sections", GgufValue::list(sections, GgufValue::I32)));
         }
+        own.keys.extend(ollama::rope_keys(rope, target));
         Ok(own)
     }
 
@@ -92,7 +94,8 @@ impl GgufRope {
     /// for that, and has it from llama.cpp's own converter too.
     fn add_yarn(&mut self, rope: &Rope, yarn: &Yarn, target: GgufTarget) -> Option<()> {
         self.add_scaling("yarn", yarn.factor);
-        let applied = 1.0 + 0.1 * yarn.factor.ln() as f32;
+        let applied =
+            (1.0 + 0.1 * yarn.factor.ln() as f32) * ollama::amplitude_in_norm(rope, target);
         self.keys.extend([
             (ORIGINAL_CONTEXT, (yarn.original as usize).into()),
             ("rope.scaling.attn_factor", (rope.amplitude / applied).into()),
