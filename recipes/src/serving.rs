@@ -18,7 +18,7 @@ struct Renderer {
 }
 
 /// The first that fits is taken. Plain `gemma4` would have Ollama choose by the model's name and size.
-const RENDERERS: [Renderer; 4] = [
+const RENDERERS: [Renderer; 6] = [
     Renderer {
         marks: &["<|im_start|>", "<parameter=", "<think>"],
         name: "qwen3.5",
@@ -35,6 +35,16 @@ const RENDERERS: [Renderer; 4] = [
         parser: "gemma4",
     },
     Renderer { marks: &["<|turn>", "<|tool_call>"], name: "gemma4-small", parser: "gemma4" },
+    Renderer {
+        marks: &["<function_calls>", "tools | tojson", "You are Olmo, a helpful AI"],
+        name: "olmo3.1",
+        parser: "olmo3",
+    },
+    Renderer {
+        marks: &["<function_calls>", "tools | tojson", "a helpful function-calling AI"],
+        name: "olmo3",
+        parser: "olmo3",
+    },
 ];
 /// The usual tags of a call, by a token that shows that the model knows them.
 const CALL_TAGS: [(&str, CallTags); 2] = [

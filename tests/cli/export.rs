@@ -217,6 +217,30 @@ fn the_modelfile_has_the_texts_around_tools_calls_and_results() {
 }
 
 #[test]
+fn tools_may_be_typescript_and_a_call_may_start_otherwise_than_an_answer() {
+    let case = trained();
+    let template = "{% if tools %}namespace functions {\n\n\
+        {% for tool in tools %}type {{ tool.function.name }};{% endfor %}} // namespace functions{% endif %}\
+        {% for m in messages %}{% if m.tool_calls %}{% set call = m.tool_calls[0].function %}\
+        [assistant to={{ call.name }}:{{ call.arguments | tojson }}]\
+        {% elif m.role == 'tool' %}[{{ messages[loop.index0 - 1].tool_calls[0].function.name }} {{ m.content }}]\
+        {% else %}[{{ m.role }}:{{ m.content }}]{% endif %}{% endfor %}\
+        {% if add_generation_prompt %}[assistant{% endif %}";
+    case.write("model/chat_template.jinja", template);
+    let stderr = exits(0, &mut export(&case, "model", "a.gguf"));
+    assert!(!stderr.contains("warning"), "{stderr}");
+    let modelfile = case.text("a.Modelfile");
+    for part in [
+        "namespace functions {\n\n{{ range .Tools }}// {{ .Function.Description }}",
+        r#"{{ if $calls }}{{ if eq $last "start" }}][assistant{{ else"#,
+        "{{- if .ToolCalls }} to={{ range",
+        r#"{{ if eq $last "call" }}][{{ $called }} {{ else"#,
+    ] {
+        assert!(modelfile.contains(part), "{part} in {modelfile}");
+    }
+}
+
+#[test]
 fn a_template_that_ollama_has_code_for_is_left_to_it() {
     let case = trained();
     case.write("model/generation_config.json", r#"{"do_sample": false, "temperature": 0.5}"#);
@@ -226,6 +250,8 @@ fn a_template_that_ollama_has_code_for_is_left_to_it() {
         ("coder", "<|im_start|> <parameter=", Some("qwen3-coder")),
         ("e4b", "<|turn> <|tool_call>", Some("gemma4-small")),
         ("12b", r"<|turn> <|tool_call> <|channel>thought\n<channel|>", Some("gemma4-large")),
+        ("olmo", "<function_calls> tools | tojson a helpful function-calling AI", Some("olmo3")),
+        ("olmo-think", "<function_calls> a helpful function-calling AI", None),
         ("other", "<parameter=", None),
     ] {
         case.write("model/chat_template.jinja", format!("{{# {marks} #}}{chat}"));

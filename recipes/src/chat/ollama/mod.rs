@@ -3,6 +3,8 @@
 //! Made-up chats are rendered with the model's own template, and cut at their contents. What lies between
 //! two contents depends, in nearly all templates, on their roles alone.
 
+mod typescript;
+
 use serde_json::{Deserializer, Value, json};
 
 use super::{Chat, Message, PromptFormat};
@@ -46,6 +48,8 @@ struct TurnTexts {
 
 /// The same around calls and their results.
 struct CallTexts {
+    /// Whether a call follows the prompt for an answer, and not what starts an earlier answer.
+    follows_prompt: bool,
     /// Up to the first name, from that to its arguments, and from those to the next name.
     open: String,
     name_arguments: String,
@@ -66,7 +70,7 @@ impl OllamaTemplate<'_> {
         let with_tools = self.heads(true).zip(self.call_texts(&turns));
         let TurnTexts { user_assistant, assistant_user, user_prompt } = &turns;
 
-        let mut text = String::from("{{- $last := \"start\" }}\n");
+        let mut text = String::from("{{- $last := \"start\" }}{{ $called := \"\" }}\n");
         match &with_tools {
             Some((tools, _)) => {
                 text += &format!("{{{{- if .Tools }}}}{tools}{{{{ else }}}}{head}{{{{ end }}}}\n")
@@ -83,12 +87,21 @@ impl OllamaTemplate<'_> {
         ]);
         text += "{{ .Content }}{{ $last = \"user\" }}\n{{- else if eq .Role \"assistant\" }}";
         let tool_assistant = calls.map_or(user_assistant, |it| &it.tool_assistant);
-        text += &after(&[
-            ("start", user_assistant),
-            ("user", user_assistant),
-            ("tool", tool_assistant),
-        ]);
-        text += "{{ .Content }}{{ $last = \"assistant\" }}\n";
+        let start = |after_user, after_tool| {
+            after(&[("start", after_user), ("user", after_user), ("tool", after_tool)])
+        };
+        let answer = start(user_assistant, tool_assistant) + "{{ .Content }}";
+        text += &match calls.filter(|it| it.follows_prompt) {
+            // Only the test in `CallTexts::actions` may name the field itself.
+            Some(calls) => {
+                let before_call = start(user_prompt, &calls.tool_prompt);
+                format!(
+                    "{{{{ $calls := .ToolCalls }}}}{{{{ if $calls }}}}{before_call}{{{{ else }}}}{answer}{{{{ end }}}}"
+                )
+            }
+            None => answer,
+        };
+        text += "{{ $last = \"assistant\" }}\n";
         if let Some(calls) = calls {
             text += &calls.actions();
         }
@@ -137,6 +150,13 @@ impl OllamaTemplate<'_> {
             let with_system = |text: &str| literal(text).replace(SYSTEM, "{{ .System }}");
             if !has_tools {
                 return Some(with_system(&text));
+            }
+            if let Some((before, rest)) = text.rsplit_once(typescript::OPEN)
+                && let Some((listed, rest)) = rest.split_once(typescript::CLOSE)
+                && listed.contains(FUNCTIONS[0])
+            {
+                let list = [typescript::OPEN, typescript::TOOLS, typescript::CLOSE].concat();
+                return Some(with_system(before) + &list + &with_system(rest));
             }
             let mut rest = Cursor(&text);
             let value = [".", ".Function"]
@@ -190,7 +210,10 @@ impl OllamaTemplate<'_> {
         };
         let one = after_question(1, Vec::new())?;
         let mut rest = Cursor(&one);
-        let open = rest.until(FUNCTIONS[0])?.strip_prefix(&turns.user_assistant)?.to_owned();
+        let before_name = rest.until(FUNCTIONS[0])?;
+        let follows_prompt = !before_name.starts_with(&turns.user_assistant);
+        let start = if follows_prompt { &turns.user_prompt } else { &turns.user_assistant };
+        let open = before_name.strip_prefix(start)?.to_owned();
         let name_arguments = rest.until_json(&arguments(0))?;
         let call_tool = rest.until(CONTENTS[1])?;
         let tool_prompt = rest.0.to_owned();
@@ -217,6 +240,7 @@ impl OllamaTemplate<'_> {
         // Some templates take one call a turn.
         let (call_call, tool_tool) = of_two.unwrap_or_else(|| (format!("}}\n{open}"), "\n".into()));
         Some(CallTexts {
+            follows_prompt,
             open,
             name_arguments,
             call_call,
@@ -254,9 +278,12 @@ impl CallTexts {
             ("assistant", &self.assistant_tool),
             ("tool", &self.tool_tool),
         ]);
+        // A result may name its function.
+        let before_result =
+            FUNCTIONS.iter().fold(before_result, |text, name| text.replace(name, "{{ $called }}"));
         format!(
             "{{{{- if .ToolCalls }}}}{open}{{{{ range $i, $_ := .ToolCalls }}}}{{{{ if $i }}}}{call_call}{{{{ end }}}}\
-             {{{{ .Function.Name }}}}{name_arguments}{{{{ json .Function.Arguments }}}}{{{{ end }}}}{{{{ $last = \"call\" }}}}{{{{ end }}}}\n\
+             {{{{ $called = .Function.Name }}}}{{{{ $called }}}}{name_arguments}{{{{ json .Function.Arguments }}}}{{{{ end }}}}{{{{ $last = \"call\" }}}}{{{{ end }}}}\n\
              {{{{- else if eq .Role \"tool\" }}}}{before_result}{{{{ .Content }}}}{{{{ $last = \"tool\" }}}}\n"
         )
     }
