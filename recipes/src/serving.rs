@@ -4,48 +4,12 @@ use std::path::Path;
 
 use serde_json::json;
 
+use crate::chat::ollama::renderers::{Renderer, RendererFit};
 use crate::chat::ollama::{CallTags, OllamaTemplate, literal};
 use crate::chat::{Chat, Message, Sources};
 use crate::prompt::on_deep_stack;
 use crate::{GgufVocabulary, ModelSection, Prompter, Result, Warning};
 
-/// Ollama's own code for a template that writes calls in another form than JSON.
-struct Renderer {
-    /// The texts by which the template is known.
-    marks: &'static [&'static str],
-    name: &'static str,
-    parser: &'static str,
-}
-
-/// The first that fits is taken. Plain `gemma4` would have Ollama choose by the model's name and size.
-const RENDERERS: [Renderer; 6] = [
-    Renderer {
-        marks: &["<|im_start|>", "<parameter=", "<think>"],
-        name: "qwen3.5",
-        parser: "qwen3.5",
-    },
-    Renderer {
-        marks: &["<|im_start|>", "<parameter="],
-        name: "qwen3-coder",
-        parser: "qwen3-coder",
-    },
-    Renderer {
-        marks: &["<|turn>", "<|tool_call>", r"<|channel>thought\n<channel|>"],
-        name: "gemma4-large",
-        parser: "gemma4",
-    },
-    Renderer { marks: &["<|turn>", "<|tool_call>"], name: "gemma4-small", parser: "gemma4" },
-    Renderer {
-        marks: &["<function_calls>", "tools | tojson", "You are Olmo, a helpful AI"],
-        name: "olmo3.1",
-        parser: "olmo3",
-    },
-    Renderer {
-        marks: &["<function_calls>", "tools | tojson", "a helpful function-calling AI"],
-        name: "olmo3",
-        parser: "olmo3",
-    },
-];
 /// The usual tags of a call, by a token that shows that the model knows them.
 const CALL_TAGS: [(&str, CallTags); 2] = [
     ("<tool_call>", CallTags { open: "<tool_call>\n", close: "\n</tool_call>" }),
@@ -104,9 +68,9 @@ impl Serving {
             renderer: None,
             warnings: Vec::new(),
         };
-        match &sources {
-            Some(sources) => on_deep_stack(|| {
-                serving.add_chat_format(model, prompter, sources, system);
+        match sources.as_ref().zip(prompt) {
+            Some((sources, prompt)) => on_deep_stack(|| {
+                serving.add_chat_format(model, prompter, sources, &prompt, system);
                 Ok(())
             })?,
             None => serving.add_plain_format(system),
@@ -130,16 +94,11 @@ impl Serving {
         model: &ModelSection,
         prompter: &Prompter,
         sources: &Sources,
+        prompt: &str,
         system: Option<&str>,
     ) {
-        let has_all = |marks: &[&str]| marks.iter().all(|mark| sources.default.contains(mark));
-        if let Some(renderer) = RENDERERS.into_iter().find(|it| has_all(it.marks)) {
-            if !model.template_args.is_empty() {
-                self.warnings.push(Warning::new(
-                    "Ollama has its own code for this template, which reads none of the run's template_args",
-                    "for enable_thinking = false, pass it --think=false; or serve the file with llama-server",
-                ));
-            }
+        if let Some(renderer) = Renderer::of(&sources.default) {
+            self.warn_of_renderer((renderer.fit)(prompt), model);
             return self.add_renderer(renderer, system);
         }
         let knows = |token: &str| prompter.tokenizer.inner.token_to_id(token).is_some();
@@ -163,6 +122,22 @@ impl Serving {
         }
         if template.lacks_tools {
             self.warn("the chat template's form of tools cannot be written for Ollama, so the Modelfile takes none");
+        }
+    }
+
+    fn warn_of_renderer(&mut self, fit: RendererFit, model: &ModelSection) {
+        match fit {
+            RendererFit::Same => {}
+            RendererFit::WithoutThinking => self.warnings.push(Warning::new(
+                "the chat template turns thinking off, but Ollama turns it on",
+                "pass --think=false to ollama run, or \"think\": false to its API",
+            )),
+            RendererFit::Different => self.warn(
+                "Ollama's own code for this template leaves out its system turn, so its prompts will differ",
+            ),
+        }
+        if model.template_args.keys().any(|key| key != "enable_thinking") {
+            self.warn("Ollama's own code for this template reads none of the run's template_args");
         }
     }
 

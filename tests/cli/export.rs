@@ -223,7 +223,7 @@ fn tools_may_be_typescript_and_a_call_may_start_otherwise_than_an_answer() {
         {% for tool in tools %}type {{ tool.function.name }};{% endfor %}} // namespace functions{% endif %}\
         {% for m in messages %}{% if m.tool_calls %}{% set call = m.tool_calls[0].function %}\
         [assistant to={{ call.name }}:{{ call.arguments | tojson }}]\
-        {% elif m.role == 'tool' %}[{{ messages[loop.index0 - 1].tool_calls[0].function.name }} {{ m.content }}]\
+        {% elif m.role == 'tool' %}[{{ messages[loop.index0 - 1].tool_calls[0].function.name }} {{ m.content | tojson }}]\
         {% else %}[{{ m.role }}:{{ m.content }}]{% endif %}{% endfor %}\
         {% if add_generation_prompt %}[assistant{% endif %}";
     case.write("model/chat_template.jinja", template);
@@ -235,6 +235,8 @@ fn tools_may_be_typescript_and_a_call_may_start_otherwise_than_an_answer() {
         r#"{{ if $calls }}{{ if eq $last "start" }}][assistant{{ else"#,
         "{{- if .ToolCalls }} to={{ range",
         r#"{{ if eq $last "call" }}][{{ $called }} {{ else"#,
+        "{{ if $i }}{{ break }}{{ end }}",
+        "{{ json .Content }}",
     ] {
         assert!(modelfile.contains(part), "{part} in {modelfile}");
     }
@@ -271,6 +273,27 @@ fn exported(family: &str, edit: impl FnOnce(&mut Value)) -> (Gguf, String) {
     case.edit_json("model/config.json", edit);
     let stderr = exits(0, &mut export(&case, "model", "a.gguf"));
     (Gguf::read(&case.read("a.gguf")), stderr)
+}
+
+#[test]
+fn prompts_that_ollamas_own_code_writes_otherwise_are_warned_of() {
+    let case = trained();
+    let chat = "{% for m in messages %}<reply>{{ m.content }}{% endfor %}";
+    let qwen = "{# <|im_start|> <parameter= <think> #}";
+    let gemma = "{# <|turn> <|tool_call> #}";
+    let templates = [
+        (format!("{qwen}{chat}"), None),
+        (format!("{qwen}{chat}</think>"), Some("--think=false")),
+        (format!("{qwen}<|im_start|>system {chat}"), Some("its system turn")),
+        (format!("{gemma}<|think|>{chat}"), None),
+        (format!("{gemma}{chat}"), Some("--think=false")),
+    ];
+    for (at, (template, warning)) in templates.into_iter().enumerate() {
+        case.write("model/chat_template.jinja", &template);
+        let stderr = exits(0, &mut export(&case, "model", &format!("{at}.gguf")));
+        assert_eq!(stderr.contains("warning"), warning.is_some(), "{template}: {stderr}");
+        assert!(stderr.contains(warning.unwrap_or_default()), "{template}: {stderr}");
+    }
 }
 
 #[test]

@@ -35,8 +35,8 @@ class Form:
     takes_tools: bool = True
     # Whether thinking is turned off, in training and in Ollama.
     has_switch: bool = False
-    # Whether it learns JSON with no spaces, as Ollama writes it. Others get over the difference.
-    is_compact: bool = False
+    # Whether Ollama has its own code for it.
+    has_renderer: bool = False
 
 
 QWEN = "<|endoftext|> <|im_end|> <|im_start|>"
@@ -58,16 +58,19 @@ TEMPLATES = {
     "qwen2_5": Form("qwen2_5_vl", QWEN, plain=QWEN_PLAIN),
     "qwen3_instruct_2507": Form("qwen3_moe", QWEN, plain=QWEN_PLAIN),
     "qwen3": Form("qwen3", QWEN, plain=QWEN_PLAIN, has_switch=True),
-    "qwen3_coder": Form("qwen3_moe", QWEN, plain=QWEN_PLAIN),
-    "qwen3_5_think": Form("qwen3_5", QWEN, plain=QWEN_PLAIN, has_switch=True),
+    "qwen3_coder": Form("qwen3_moe", QWEN, plain=QWEN_PLAIN, has_renderer=True),
+    "qwen3_5_think": Form("qwen3_5", QWEN, plain=QWEN_PLAIN, has_switch=True, has_renderer=True),
     "gemma3": Form("gemma3", "<bos> <end_of_turn> <start_of_turn>", takes_tools=False),
-    "gemma4_v5": Form("gemma4", GEMMA4, ends=2, has_switch=True),
-    "gemma4_v10": Form("gemma4_unified", GEMMA4, ends=2, has_switch=True),
+    "gemma4_v5": Form("gemma4", GEMMA4, ends=2, has_switch=True, has_renderer=True),
+    # After a tool's result, its prompt lacks the empty thought that it is trained with, as in trl.
+    "gemma4_v10": Form(
+        "gemma4_unified", GEMMA4, ends=2, takes_tools=False, has_switch=True, has_renderer=True
+    ),
     "gptoss": Form("gpt_oss", HARMONY, ends=2),
-    "olmo3_instruct": Form("olmo3", OLMO3, ends=2, plain=OLMO3_PLAIN),
-    "olmo3_instruct_v3": Form("olmo3", OLMO3, ends=2, plain=OLMO3_PLAIN),
-    "mistral_medium_3_5": Form("ministral3", MISTRAL, is_compact=True),
-    "llama3_2": Form("llama3", LLAMA3, is_compact=True),
+    "olmo3_instruct": Form("olmo3", OLMO3, ends=2, plain=OLMO3_PLAIN, has_renderer=True),
+    "olmo3_instruct_v3": Form("olmo3", OLMO3, ends=2, plain=OLMO3_PLAIN, has_renderer=True),
+    "mistral_medium_3_5": Form("ministral3", MISTRAL),
+    "llama3_2": Form("llama3", LLAMA3),
 }
 CITY = {"city": {"type": "string", "description": "The city"}}
 WEATHER = {
@@ -115,7 +118,8 @@ def write_base(template: str, folder: Path) -> None:
     tokenizer.add_tokens(form.plain.split())
     tokenizer.save(str(folder / "tokenizer.json"))
     source = (files("trl") / f"chat_templates/{template}.jinja").read_text()
-    if form.is_compact:
+    if not form.has_renderer:
+        # A Go template writes JSON with no spaces, and a tiny model does not get over that.
         source = re.sub(r"tojson(\(indent=4\))?", 'tojson(separators=(",", ":"))', source)
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
@@ -130,7 +134,15 @@ def write_base(template: str, folder: Path) -> None:
 
 def train(binary: str, form: Form, chats: list[Any], folder: Path) -> None:
     # A template may write an answer otherwise once a later one follows it.
-    rows = [chat | {"messages": chat["messages"][:end]} for chat in chats for end in (2, 4)]
+    rows = [
+        {
+            "tools": chat.get("tools"),
+            "prompt": chat["messages"][:at],
+            "completion": [chat["messages"][at]],
+        }
+        for chat in chats
+        for at in (1, 3)
+    ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (folder / "recipe.toml").write_text(f"""\
 model.path = "model"

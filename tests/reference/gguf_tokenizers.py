@@ -1,4 +1,4 @@
-"""Small tokenizers of each kind that the families publish, trained on rpipe's manual."""
+"""Small tokenizers of each kind that the families publish, trained on the licences' texts."""
 
 import json
 from pathlib import Path
@@ -34,7 +34,7 @@ WORDS = {
         SIGNS + r"[\r\n/]*",
     ],
 }
-MANUAL = sorted(str(page) for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
+TEXTS = sorted(str(file) for file in Path(__file__).parents[2].glob("LICENSE-*"))
 
 
 def of_bytes(kind: str) -> Tokenizer:
@@ -47,7 +47,7 @@ def of_bytes(kind: str) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=SIZE, special_tokens=CONTROL, initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train(MANUAL, trainer)
+    tokenizer.train(TEXTS, trainer)
     return tokenizer
 
 
@@ -57,7 +57,7 @@ def of_characters(kind: str) -> Tokenizer:
     learner.pre_tokenizer = pre_tokenizers.Metaspace()
     first = CONTROL + [f"<0x{byte:02X}>" for byte in range(256)]
     trainer = trainers.BpeTrainer(vocab_size=SIZE, special_tokens=first, show_progress=False)
-    learner.train(MANUAL, trainer)
+    learner.train(TEXTS, trainer)
     learnt = json.loads(learner.to_str())["model"]
     merges = [tuple(pair) for pair in learnt["merges"] if "\n" not in "".join(pair)]
     vocabulary = {

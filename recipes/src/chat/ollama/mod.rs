@@ -3,6 +3,7 @@
 //! Made-up chats are rendered with the model's own template, and cut at their contents. What lies between
 //! two contents depends, in nearly all templates, on their roles alone.
 
+pub(crate) mod renderers;
 mod typescript;
 
 use serde_json::{Deserializer, Value, json};
@@ -50,10 +51,12 @@ struct TurnTexts {
 struct CallTexts {
     /// Whether a call follows the prompt for an answer, and not what starts an earlier answer.
     follows_prompt: bool,
-    /// Up to the first name, from that to its arguments, and from those to the next name.
+    /// Whether a result is written as a JSON string.
+    quotes_results: bool,
+    /// Up to the first name, from that to its arguments, and from those to the next name, if any is written.
     open: String,
     name_arguments: String,
-    call_call: String,
+    call_call: Option<String>,
     call_tool: String,
     /// After a call that Ollama has left in the assistant's text.
     assistant_tool: String,
@@ -202,12 +205,15 @@ impl OllamaTemplate<'_> {
         turns: &TurnTexts,
         calling: &dyn Fn(usize) -> Message,
     ) -> Option<CallTexts> {
-        let after_question = |count: usize, more: Vec<Message>| {
+        let render = |count: usize, more: Vec<Message>| {
             let all =
                 [user(0), calling(count)].into_iter().chain((0..count).map(result)).chain(more);
-            let text = self.render(None, all.collect(), true)?;
-            Some(text.split_once(CONTENTS[0])?.1.to_owned())
+            self.render(None, all.collect(), true)
         };
+        let after_question = |count: usize, more: Vec<Message>| {
+            Some(unquoted(render(count, more)?.split_once(CONTENTS[0])?.1))
+        };
+        let quotes_results = render(1, Vec::new()).is_some_and(|text| unquoted(&text) != text);
         let one = after_question(1, Vec::new())?;
         let mut rest = Cursor(&one);
         let before_name = rest.until(FUNCTIONS[0])?;
@@ -225,6 +231,7 @@ impl OllamaTemplate<'_> {
 
         let plain = vec![user(0), Message::new("assistant", CONTENTS[3]), result(0)];
         let assistant_tool = self.render(None, plain, true).and_then(|text| {
+            let text = unquoted(&text);
             let mut rest = Cursor(&text);
             rest.until(CONTENTS[3])?;
             rest.until(CONTENTS[1])
@@ -235,12 +242,21 @@ impl OllamaTemplate<'_> {
             rest.until_json(&arguments(0))?;
             let call_call = rest.until(FUNCTIONS[1])?;
             rest.until(CONTENTS[1])?;
-            Some((call_call, rest.until(CONTENTS[2])?))
+            Some((Some(call_call), rest.until(CONTENTS[2])?))
         });
-        // Some templates take one call a turn.
-        let (call_call, tool_tool) = of_two.unwrap_or_else(|| (format!("}}\n{open}"), "\n".into()));
+        // Some templates take one call a turn. Where that is a JSON object, more can follow it.
+        let (call_call, tool_tool) = of_two.unwrap_or_else(|| {
+            let between_results = after_question(1, vec![result(1)]).and_then(|text| {
+                let mut rest = Cursor(&text);
+                rest.until(CONTENTS[1])?;
+                rest.until(CONTENTS[2])
+            });
+            let call_call = open.contains('{').then(|| format!("}}\n{open}"));
+            (call_call, between_results.unwrap_or_else(|| "\n".into()))
+        });
         Some(CallTexts {
             follows_prompt,
+            quotes_results,
             open,
             name_arguments,
             call_call,
@@ -271,8 +287,10 @@ impl CallTexts {
     /// The end of an assistant's turn, and all of a tool's. Ollama takes the first text in the test of
     /// `.ToolCalls` for what starts a call.
     fn actions(&self) -> String {
-        let [open, name_arguments, call_call] =
-            [&self.open, &self.name_arguments, &self.call_call].map(|it| literal(it));
+        let open = literal(&self.open);
+        let name_arguments = literal(&self.name_arguments);
+        let call_call = self.call_call.as_deref().map_or("{{ break }}".into(), literal);
+        let content = if self.quotes_results { "json .Content" } else { ".Content" };
         let before_result = after(&[
             ("call", &self.call_tool),
             ("assistant", &self.assistant_tool),
@@ -284,9 +302,14 @@ impl CallTexts {
         format!(
             "{{{{- if .ToolCalls }}}}{open}{{{{ range $i, $_ := .ToolCalls }}}}{{{{ if $i }}}}{call_call}{{{{ end }}}}\
              {{{{ $called = .Function.Name }}}}{{{{ $called }}}}{name_arguments}{{{{ json .Function.Arguments }}}}{{{{ end }}}}{{{{ $last = \"call\" }}}}{{{{ end }}}}\n\
-             {{{{- else if eq .Role \"tool\" }}}}{before_result}{{{{ .Content }}}}{{{{ $last = \"tool\" }}}}\n"
+             {{{{- else if eq .Role \"tool\" }}}}{before_result}{{{{ {content} }}}}{{{{ $last = \"tool\" }}}}\n"
         )
     }
+}
+
+/// Without any quotes around the tools' results.
+fn unquoted(text: &str) -> String {
+    CONTENTS[1..3].iter().fold(text.into(), |text, it| text.replace(&format!("\"{it}\""), it))
 }
 
 /// The text that has not been cut off yet.

@@ -9,11 +9,12 @@ pub(super) const TOOLS: &str = r#"{{ range .Tools }}// {{ .Function.Description 
 type {{ .Function.Name }} = {{ with .Function.Parameters }}{{ if .Properties }}(_: {
 {{ $required := .Required }}{{ range $key, $it := .Properties }}{{ if .Description }}// {{ .Description }}
 {{ end }}{{ $mark := "?" }}{{ range $required }}{{ if eq . $key }}{{ $mark = "" }}{{ end }}{{ end }}
-{{- $key }}{{ $mark }}: {{ $type := toTypeScriptType $it }}{{ $items := json .Items }}
+{{- $key }}{{ $mark }}: {{ $type := toTypeScriptType $it }}{{ $items := "" }}
+{{- with .Items }}{{ if eq (slice (json .) 0 1) "{" }}{{ $items = print (index . "type") }}{{ end }}{{ end }}
 {{- if and .Enum (eq $type "string") }}{{ range $i, $_ := .Enum }}{{ if $i }} | {{ end }}{{ json . }}{{ end }}
-{{- else if eq $items `{"type":"string"}` }}string[]
-{{- else if eq $items `{"type":"number"}` `{"type":"integer"}` }}number[]
-{{- else if eq $items `{"type":"boolean"}` }}boolean[]
+{{- else if eq $items "string" }}string[]
+{{- else if eq $items "number" "integer" }}number[]
+{{- else if eq $items "boolean" }}boolean[]
 {{- else if eq $type "Record<string, any>" }}object
 {{- else }}{{ $type }}{{ end }},
 {{ end }}}){{ else }}(){{ end }}{{ end }} => any;
