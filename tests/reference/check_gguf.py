@@ -113,14 +113,18 @@ def mute_parts_of_characters(model: Path) -> None:
         save_file(tensors, file, {"format": "pt"})
 
 
-def train_tiny(binary: str, name: str, folder: Path) -> str:
+def write_tiny(name: str, model: Path) -> None:
     kind, keys = FORMS[name]
     torch.manual_seed(1)
     config = CASES[name].config | keys | {"vocab_size": SIZE}
     respell = {key: keys.get(key, old) if old else old for key, old in CASES[name].respell.items()}
-    write_model(replace(CASES[name], config=config, respell=respell), folder / "model")
-    write_tokenizer(kind, folder / "model")
-    mute_parts_of_characters(folder / "model")
+    write_model(replace(CASES[name], config=config, respell=respell), model)
+    write_tokenizer(kind, model)
+    mute_parts_of_characters(model)
+
+
+def train_tiny(binary: str, name: str, folder: Path) -> str:
+    write_tiny(name, folder / "model")
     (folder / "recipe.toml").write_text(f"""\
 model.path = "model"
 data.train = "{HERE / "rows.jsonl"}"

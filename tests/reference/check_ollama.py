@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ from check_gguf import (
     reference_config,
     rpipe,
     running,
-    train_tiny,
+    write_tiny,
 )
 from record import load_model
 from tokenizers import Tokenizer
@@ -50,6 +50,13 @@ def serving(folder: Path) -> Iterator[str]:
         yield f"http://{host}/api"
 
 
+def create(binary: str, model: Path, name: str) -> None:
+    """Exports a model or a run beside its folder, and gives that to Ollama."""
+    rpipe(binary, "export", model, "--out", model.with_suffix(".gguf"))
+    command = ["ollama", "create", name, "-f", str(model.with_suffix(".Modelfile"))]
+    subprocess.run(command, check=True, capture_output=True)
+
+
 def load_reference(name: str, model: str) -> Any:
     config = reference_config(model)
     if name.startswith(WIDER_WINDOWS):
@@ -58,11 +65,9 @@ def load_reference(name: str, model: str) -> Any:
 
 
 def check(binary: str, name: str, url: str, folder: Path) -> str:
-    train_tiny(binary, name, folder)
+    write_tiny(name, folder / "model")
     model = str(folder / "model")
-    rpipe(binary, "export", model, "--out", folder / "model.gguf")
-    create = ["ollama", "create", name, "-f", str(folder / "model.Modelfile")]
-    subprocess.run(create, check=True, capture_output=True)
+    create(binary, folder / "model", name)
     reference = load_reference(name, model)
     tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
     errors = []
@@ -92,11 +97,12 @@ def check(binary: str, name: str, url: str, folder: Path) -> str:
     return f"the prompts are as long, and the log-probabilities match to {error:.4f}"
 
 
-def main() -> None:
+def main(check: Callable[[str, str, str, Path], str], all_names: Iterable[str]) -> None:
+    """Checks the names of the command line, or all, against one server."""
     binary, *names = sys.argv[1:]
     with tempfile.TemporaryDirectory() as store, serving(Path(store)) as url:
-        check_each(names or NAMES, lambda name, folder: check(binary, name, url, folder))
+        check_each(names or all_names, lambda name, folder: check(binary, name, url, folder))
 
 
 if __name__ == "__main__":
-    main()
+    main(check, NAMES)

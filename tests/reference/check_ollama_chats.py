@@ -7,9 +7,6 @@ from the trl package. Ollama must then give the same answers.
 
 import json
 import re
-import subprocess
-import sys
-import tempfile
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
@@ -17,8 +14,8 @@ from typing import Any
 
 import torch
 from cases import CASES
-from check_gguf import FORMS, check_each, post, rpipe
-from check_ollama import WIDER_WINDOWS, serving
+from check_gguf import FORMS, post, rpipe
+from check_ollama import WIDER_WINDOWS, create, main
 from gguf_tokenizers import SIZE, write_tokenizer
 from record import write_model
 from tokenizers import Tokenizer
@@ -165,9 +162,7 @@ def check(binary: str, template: str, url: str, folder: Path) -> str:
     chats = [TALK, TOOL_USE] if form.takes_tools else [TALK]
     write_base(template, folder / "model")
     train(binary, form, chats, folder)
-    rpipe(binary, "export", folder / "run", "--out", folder / "model.gguf")
-    create = ["ollama", "create", "tiny", "-f", str(folder / "model.Modelfile")]
-    subprocess.run(create, check=True, capture_output=True)
+    create(binary, folder / "run", "tiny")
     settings = {"stream": False, "options": {"temperature": 0, "num_predict": 100}}
     if form.has_switch:
         settings["think"] = False
@@ -184,11 +179,5 @@ def check(binary: str, template: str, url: str, folder: Path) -> str:
     return "it holds two turns, and stops" + ("; it uses its tool" if form.takes_tools else "")
 
 
-def main() -> None:
-    binary, *names = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as store, serving(Path(store)) as url:
-        check_each(names or TEMPLATES, lambda name, folder: check(binary, name, url, folder))
-
-
 if __name__ == "__main__":
-    main()
+    main(check, TEMPLATES)
